@@ -1,0 +1,20 @@
+# Defines the target firesteel_libtorch, and TORCH_VERSION, from the PyTorch that Python imports.
+# PyTorch's own CMake package is not used, since it insists on a CUDA toolkit.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/find_torch.py"
+  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE
+  ERROR_VARIABLE torch_problem RESULT_VARIABLE torch_status)
+if(torch_status)
+  message(FATAL_ERROR "${torch_problem}")
+endif()
+list(GET torch_facts 0 TORCH_VERSION)
+list(GET torch_facts 1 torch_root)
+
+add_library(firesteel_libtorch INTERFACE)
+target_include_directories(firesteel_libtorch SYSTEM INTERFACE "${torch_root}/include"
+                           "${torch_root}/include/torch/csrc/api/include")
+foreach(library c10 torch_cpu torch_python)
+  target_link_libraries(firesteel_libtorch INTERFACE "${torch_root}/lib/lib${library}.so")
+endforeach()
+# at::parallel_for is a template over OpenMP, and must use the runtime that PyTorch ships.
+target_compile_options(firesteel_libtorch INTERFACE -fopenmp)

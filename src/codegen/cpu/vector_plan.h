@@ -1,0 +1,47 @@
+// Chooses which loops of a kernel run along vector lanes, and how its rows are dealt to threads.
+#pragma once
+
+#include "library/cpu/microkernels.h"
+#include "schedule/loop_ir.h"
+
+namespace firesteel::cpu {
+
+/// A loop whose steps are spread over lanes. A constant `loop` means scalar code.
+struct Lanes {
+  Expr loop;
+  int count = 1;
+};
+
+struct StagePlan {
+  Sizes loops;  // in the order of their nesting
+  Sizes folded;
+  Lanes lanes;
+};
+
+struct VectorPlan {
+  Sizes rows;
+  /// If set, the last row loop is the vector loop of every stage.
+  Lanes row_lanes;
+  /// Some loads are contiguous along the row loop before the last, and are transposed in squares.
+  bool transposes = false;
+  /// A unit of work is this many steps of the last row loop, and one step or square of the others.
+  int64_t chunk = 1;
+  std::vector<StagePlan> stages;
+
+  /// How many units each row loop has.
+  Sizes unit_counts() const;
+};
+
+/// Float32 lanes in a register.
+int native_lanes(Isa isa);
+
+VectorPlan plan_vectors(const Kernel& kernel, Isa isa);
+/// Roughly how many cycles the whole kernel takes.
+Expr estimate_cycles(const Kernel& kernel, Isa isa);
+
+/// Whether the load is contiguous along `across` and far apart along `along`.
+bool is_transposed(const Instruction& load, const Expr& along, const Expr& across);
+/// Strides up to this are read as a wider vector and shuffled.
+inline constexpr int64_t kMaxShuffledStride = 4;
+
+}  // namespace firesteel::cpu

@@ -1,0 +1,124 @@
+// The graph IR. It holds ATen ops after tracing, and primitives after decomposition.
+//
+// Values are immutable, and a view is a value like any other. Only a graph's outputs write to its
+// inputs. A value's strides are those that eager would give it: a hint for layout choice.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/dtype.h"
+#include "ir/layout.h"
+#include "ir/primitive.h"
+
+namespace firesteel {
+
+struct Node;
+class Graph;
+
+struct TensorType : Layout {
+  DType dtype = DType::F32;
+  std::string device = "cpu";
+
+  bool operator==(const TensorType&) const = default;
+};
+
+struct Value {
+  int id;  // dense within a graph, so side tables are vectors
+  TensorType type;
+  Node* producer = nullptr;  // none for an input
+};
+
+/// An argument of a node. Devices are strings, and other enums integers, as in PyTorch's schemas.
+struct Attribute;
+using Attributes = std::vector<Attribute>;
+using Subgraph = std::shared_ptr<Graph>;
+
+struct Attribute : std::variant<std::monostate, bool, Expr, double, std::string, DType, Value*, Attributes, Subgraph> {
+  using variant::variant;
+  Attribute(int value) : variant(Expr(value)) {}
+  Attribute(int64_t value) : variant(Expr(value)) {}
+  Attribute(const Sizes& sizes) : variant(Attributes(sizes.begin(), sizes.end())) {}
+
+  template <class T>
+  bool is() const {
+    return std::holds_alternative<T>(*this);
+  }
+  template <class T>
+  const T& as() const {
+    return std::get<T>(*this);
+  }
+  bool is_none() const { return is<std::monostate>(); }
+  Sizes sizes() const;
+  std::vector<Value*> values() const;
+
+  size_t hash() const;
+  /// Reals compare by their bits: a NaN equals itself, and the two zeros differ.
+  bool operator==(const Attribute& other) const;
+};
+
+/// A line of the user's program.
+struct SourceLine {
+  std::string file;
+  int line = 0;
+  std::string code;
+};
+
+/// Where a node came from.
+struct Origin {
+  std::shared_ptr<const SourceLine> source;
+  std::string op;  // for a primitive, the ATen op that it is part of
+};
+
+struct Node {
+  std::string op;
+  Primitive primitive = Primitive::None;
+  Attributes args;
+  std::vector<Value*> results;
+  Origin origin;
+  /// Has an effect, such as drawing random numbers: it is never dropped, merged or reordered.
+  bool ordered = false;
+  /// Arguments that the op writes to. It works on copies, which are its last results.
+  std::vector<int> mutated_args;
+  /// Why the op has no lowering. Empty for one that a lowering chose to leave to a library.
+  std::string fallback_reason;
+
+  Value* result() const { return results.front(); }
+  Value* operand(size_t position) const { return args[position].as<Value*>(); }
+  std::vector<Value*> operands() const;
+  void replace_operands(FunctionRef<Value*(Value*)> replacement);
+};
+
+/// A new tensor with exactly these strides, or the new contents of an input.
+struct Output {
+  Value* value;
+  Sizes strides;
+  Value* into_input = nullptr;
+};
+
+class Graph {
+ public:
+  Value* add_input(TensorType type);
+  /// Appends a node, with a new value for each type.
+  Node* append(Node node, std::vector<TensorType> result_types);
+  size_t value_count() const { return values_.size(); }
+
+  Sizes symbols;  // symbol k has id k
+  DType default_float = DType::F32;
+  std::vector<Value*> inputs;
+  std::vector<std::unique_ptr<Node>> nodes;
+  std::vector<Output> outputs;
+
+ private:
+  Value* add_value(TensorType type, Node* producer);
+
+  std::vector<std::unique_ptr<Value>> values_;
+};
+
+/// "aten::add.Tensor at model.py:12 (x + y)", for messages.
+std::string describe(const Origin& origin);
+std::string describe(const Node& node);
+
+}  // namespace firesteel

@@ -1,0 +1,89 @@
+#include <cmath>
+#include <limits>
+
+#include "ir/ops/matmul.h"
+#include "ir/ops/normalization.h"
+#include "ir/ops/op_table.h"
+
+namespace firesteel {
+namespace {
+
+/// Scaled dot-product attention over [batch, head, position, feature].
+struct Attention {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  std::optional<Tensor> bias;
+  double scale;
+  bool causal;
+
+  Sizes score_sizes() const { return {query.size(0), query.size(1), query.size(2), key.size(2)}; }
+  Sizes result_sizes() const { return {query.size(0), query.size(1), query.size(2), value.size(3)}; }
+};
+
+/// As two matrix products, which suits few queries. Also gives the log of each row's total.
+std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
+  // The query heads that share a key head are the rows of one product.
+  const Expr groups = attention.key.size(0) * attention.key.size(1);
+  const Expr rows = floordiv(attention.query.size(1), attention.key.size(1)) * attention.query.size(2);
+  const auto per_group = [&](Tensor x, const Expr& count) { return reshape(x, {groups, count, x.size(3)}); };
+  const Expr keys = attention.key.size(2);
+  const Tensor products =
+      batched_product(call, per_group(widen(attention.query), rows), transpose(per_group(attention.key, keys), 1, 2));
+  Tensor scores = reshape(products, attention.score_sizes()) * attention.scale;
+  if (attention.bias) scores = scores + cast(*attention.bias, scores.dtype());
+  if (attention.causal) {
+    const Sizes index = indices_over(scores.sizes());
+    scores = where(call.iota(index[2] - index[3], scores.sizes()) >= 0, scores, -std::numeric_limits<double>::infinity());
+  }
+  const Exponentials parts(scores, {3}, true);
+  const Tensor mixed = batched_product(call, per_group(parts.weights, rows), per_group(attention.value, keys));
+  return {reshape(mixed, attention.result_sizes()) / parts.total,
+          reshape(parts.shift + log(parts.total), {scores.size(0), scores.size(1), scores.size(2)})};
+}
+
+Sizes flash_strides(Call& call, const Sizes& sizes) {
+  return sizes.size() == 4 ? strides::preserved(call, sizes) : dense_strides(sizes, {0, 2, 1});
+}
+
+Results flash_attention_on_cpu(Call& call) {
+  const DType dtype = call.type(0).dtype;
+  require(is_float(dtype) && call.real(3) == 0, "it is lowered for floats, without dropout");
+  for (const int position : {0, 1, 2}) {
+    require(call.type(position).rank() == 4 && call.type(position).dtype == dtype, "the operands do not fit");
+    require(call.assume().below(0, call.type(position).numel()), "an operand is empty");
+  }
+  Attention attention{.query = call.tensor(0), .key = call.tensor(1), .value = call.tensor(2), .causal = call.flag(4)};
+  require(call.assume().same(attention.key.sizes(), attention.value.sizes()) &&
+              call.assume().same(attention.query.size(0), attention.key.size(0)) &&
+              call.assume().same(mod(attention.query.size(1), attention.key.size(1)), 0),
+          "the sizes do not fit");
+  if (call.has(5)) attention.bias = expand(call.floats(5), attention.score_sizes());
+  attention.scale = call.has(6) ? call.real(6) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
+
+  constexpr int64_t kFewQueries = 4;
+  const bool few = attention.query.size(2).hint() <= kFewQueries;
+  if (dtype == DType::F64 || (!few && !has_own_matrix_kernels(call, dtype))) {
+    const Sizes sizes = attention.result_sizes();
+    const Sizes rows(sizes.begin(), sizes.end() - 1);
+    return call.call_library(call.node().op, call.args_in_eager_layout(),
+                             {call.type_for(dtype, sizes, flash_strides(call, sizes)),
+                              call.type_for(compute_type(dtype), rows, flash_strides(call, rows))});
+  }
+  auto [result, log_total] = in_steps(call, attention);
+  if (!few) {
+    result = call.emit(Primitive::Attention,
+                       {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
+                        attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
+                       DType::F32, attention.result_sizes());
+  }
+  return {cast(result, dtype), log_total};
+}
+
+}  // namespace
+
+void define_attention(OpTable& table) {
+  table.define({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention_on_cpu, flash_strides);
+}
+
+}  // namespace firesteel

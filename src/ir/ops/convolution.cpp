@@ -1,0 +1,100 @@
+#include "ir/ops/matmul.h"
+#include "ir/ops/op_table.h"
+#include "ir/ops/statistics.h"
+#include "ir/ops/windows.h"
+
+namespace firesteel {
+namespace {
+
+enum Argument : uint8_t { kInput, kWeight, kBias, kStride, kPadding, kDilation, kTransposed, kOutputPadding, kGroups };
+
+Sizes result_strides(Call& call, const Sizes& sizes) {
+  for (const int position : {kInput, kWeight}) {
+    const MemoryFormat format = suggested_format(call.type(position), call.assume());
+    // Only the two-dimensional kernels for float64 keep channels last.
+    const bool kept = call.type(kInput).dtype != DType::F64 || (call.on_cpu() && format == MemoryFormat::ChannelsLast);
+    if (format != MemoryFormat::Contiguous && kept) return strides_for(sizes, format);
+  }
+  return contiguous_strides(sizes);
+}
+
+Tensor by_library(Call& call, const Sizes& sizes) {
+  const TensorType type = call.type_for(call.type(kInput).dtype, sizes, result_strides(call, sizes));
+  return call.call_library(call.node().op, call.args_in_eager_layout(), {type})[0];
+}
+
+Sizes transposed_sizes(Call& call, int count) {
+  const Sizes& weight = call.type(kWeight).sizes;
+  Sizes sizes = call.type(kInput).sizes;
+  sizes[1] = weight[1] * call.integer(kGroups);
+  for (int k = 0; k < count; ++k) {
+    sizes[k + 2] = (sizes[k + 2] - 1) * call.per_dim(kStride, count)[k] - call.per_dim(kPadding, count)[k] * 2 +
+                   (weight[k + 2] - 1) * call.per_dim(kDilation, count)[k] + call.per_dim(kOutputPadding, count)[k] + 1;
+  }
+  return sizes;
+}
+
+/// Each output channel reads one input channel, so there is no matrix product to block.
+Tensor depthwise(Tensor x, Tensor weight, const std::vector<Window>& windows) {
+  Sizes sizes = x.sizes();
+  sizes[1] = weight.size(0);
+  Sizes index = indices_over(sizes);
+  index[1] = floordiv(index[1], floordiv(weight.size(0), x.size(1)));
+  const Tensor extracted = extract_windows(reindex(widen(x), sizes, index), windows, 0.0);
+  Sizes aligned = weight.sizes();
+  aligned.insert(aligned.begin() + 1, windows.size() - 1, 1);
+  return reduce(Combiner::Sum, extracted * reshape(widen(weight), aligned),
+                last_dims(extracted.rank(), static_cast<int>(windows.size())), false);
+}
+
+Tensor blocked(Call& call, Tensor x, Tensor weight, std::vector<Window> windows) {
+  const size_t missing = 3 - windows.size();
+  const auto as_volume = [&](Tensor tensor) {
+    Sizes sizes = tensor.sizes();
+    sizes.insert(sizes.begin() + 2, missing, 1);
+    return reshape(tensor, sizes).value;
+  };
+  windows.insert(windows.begin(), missing, Window{.count = 1, .length = 1});
+  const auto each = [&](Expr Window::* field) { return Sizes{windows[0].*field, windows[1].*field, windows[2].*field}; };
+  Sizes sizes = each(&Window::count);
+  sizes.insert(sizes.begin(), {x.size(0), weight.size(0)});
+  return call.emit(Primitive::Convolution,
+                   {as_volume(x), as_volume(weight), each(&Window::stride), each(&Window::padding),
+                    each(&Window::dilation), call.integer(kGroups)},
+                   DType::F32, sizes);
+}
+
+Tensor convolution(Call& call) {
+  const Tensor x = call.tensor(kInput);
+  const Tensor weight = call.tensor(kWeight);
+  const int count = x.rank() - 2;
+  const DType dtype = x.dtype();
+  require(is_float(dtype) && weight.dtype() == dtype && (!call.has(kBias) || call.type(kBias).dtype == dtype),
+          "it is lowered for operands of one float dtype");
+  require(count >= 1 && count <= 3 && weight.rank() == x.rank(), "the ranks do not fit");
+  require(call.assume().below(0, x.numel()) && call.assume().below(0, weight.numel()), "an operand is empty");
+  if (call.flag(kTransposed)) return by_library(call, transposed_sizes(call, count));
+
+  const Expr groups = call.integer(kGroups);
+  require(call.assume().same(x.size(1), weight.size(1) * groups) && call.assume().same(mod(weight.size(0), groups), 0),
+          "the channels do not fit");
+  Sizes sizes{x.size(0), weight.size(0)};
+  std::vector<Window> windows;
+  for (int k = 0; k < count; ++k) {
+    windows.push_back(Window::sliding(x.size(k + 2), weight.size(k + 2), call.per_dim(kStride, count)[k],
+                                      call.per_dim(kPadding, count)[k], call.per_dim(kDilation, count)[k], false,
+                                      call.assume()));
+    sizes.push_back(windows.back().count);
+  }
+  const bool is_depthwise = call.on_cpu() && weight.size(1) == 1 && groups != 1;
+  if (!is_depthwise && !has_own_matrix_kernels(call, dtype)) return by_library(call, sizes);
+  Tensor result = is_depthwise ? depthwise(x, weight, windows) : reshape(blocked(call, widen(x), weight, windows), sizes);
+  if (call.has(kBias)) result = result + along(call.floats(kBias), 1, x.rank());
+  return cast(result, dtype);
+}
+
+}  // namespace
+
+void define_convolution(OpTable& table) { table.define({"convolution"}, convolution, result_strides); }
+
+}  // namespace firesteel

@@ -1,0 +1,106 @@
+#include "ir/ops/op_table.h"
+
+namespace firesteel {
+
+namespace strides {
+
+Sizes contiguous(Call& /*call*/, const Sizes& sizes) { return contiguous_strides(sizes); }
+
+Sizes elementwise(Call& call, const Sizes& sizes) {
+  std::vector<Layout> operands;
+  for (const Value* operand : call.node().operands()) operands.push_back(operand->type);
+  return operands.empty() ? contiguous_strides(sizes) : elementwise_strides(sizes, operands, call.assume());
+}
+
+Sizes preserved(Call& call, const Sizes& /*sizes*/) { return preserved_strides(call.type(0), call.assume()); }
+
+Sizes suggested(Call& call, const Sizes& sizes) {
+  if (std::ssize(sizes) != call.type(0).rank()) return contiguous_strides(sizes);
+  return strides_for(sizes, suggested_format(call.type(0), call.assume()));
+}
+
+StrideRule by_format(int position) {
+  return [position](Call& call, const Sizes& sizes) {
+    const MemoryFormat format = call.format_or(position, MemoryFormat::Preserve);
+    return format == MemoryFormat::Preserve ? preserved(call, sizes) : strides_for(sizes, format);
+  };
+}
+
+}  // namespace strides
+
+std::vector<ViewIndex> view_indices(const Sizes& sizes, FunctionRef<std::vector<Layout>(Layout)> rule) {
+  // With a symbol for each stride, the factor of that symbol in an address is the index.
+  Sizes strides;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) strides.push_back(Expr::data(static_cast<int>(dim), 2));
+  std::vector<ViewIndex> results;
+  for (const Layout& view : rule({sizes, strides, 0})) {
+    const Expr address = view.address(indices_over(view.sizes));
+    Sizes index;
+    for (const Expr& stride : strides) index.push_back(address.slope(stride).value_or(0));
+    results.push_back({view.sizes, std::move(index)});
+  }
+  return results;
+}
+
+void OpTable::add(Names names, const OpDef& definition) {
+  for (const std::string_view name : names) {
+    ensure(ops_.emplace("aten::" + std::string(name), definition).second, name, " is defined twice");
+  }
+}
+
+void OpTable::define(Names names, Decomposition decompose, StrideRule strides) {
+  add(names, {.decompose = std::move(decompose), .strides = std::move(strides)});
+}
+
+void OpTable::define_view(Names names, ViewRule rule, Decomposition decompose) {
+  if (!decompose) {
+    decompose = [rule](Call& call) {
+      const Tensor self = call.tensor(0);
+      Tensors results;
+      for (const ViewIndex& view : view_indices(self.sizes(), [&](Layout x) { return rule(call, std::move(x)); })) {
+        results.push_back(reindex(self, view.sizes, view.index));
+      }
+      return results;
+    };
+  }
+  add(names, {.decompose = std::move(decompose), .view = std::move(rule)});
+}
+
+const OpDef* OpTable::find(const std::string& op) const {
+  const auto found = ops_.find(op);
+  return found == ops_.end() ? nullptr : &found->second;
+}
+
+const OpTable& op_table() {
+  static const OpTable kTable = [] {
+    OpTable table;
+    for (const auto define : {define_arithmetic, define_activations, define_views, define_creation, define_movement,
+                              define_indexing, define_reductions, define_normalization, define_pooling,
+                              define_resampling, define_matmul, define_convolution, define_attention}) {
+      define(table);
+    }
+    return table;
+  }();
+  return kTable;
+}
+
+std::vector<TensorType> infer_types(const Node& node, const std::string& device, DType default_float,
+                                    Assumptions& assume) {
+  const OpDef* definition = op_table().find(node.op);
+  require(definition != nullptr, "it has no lowering");
+  Graph scratch;
+  scratch.default_float = default_float;
+  const auto as_input = [&](Value* operand) { return scratch.add_input(operand->type); };
+  Call call(Builder(scratch, assume, {}, device), node, {}, as_input);
+  std::vector<TensorType> types;
+  if (definition->view) {
+    for (Layout& view : definition->view(call, call.type(0))) types.push_back({std::move(view), call.type(0).dtype, device});
+    return types;
+  }
+  for (const Tensor& result : definition->decompose(call)) {
+    types.push_back(call.type_for(result.dtype(), result.sizes(), definition->strides(call, result.sizes())));
+  }
+  return types;
+}
+
+}  // namespace firesteel

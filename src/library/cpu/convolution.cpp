@@ -1,0 +1,104 @@
+// Convolution as weights[channels, depth] * windows[depth, positions]. The weights are read in
+// place, and the windows are only ever laid out one panel at a time.
+#include <vector>
+
+#include "library/cpu/blocked_product.h"
+#include "support/numbers.h"
+
+namespace firesteel::cpu {
+namespace {
+
+using Point = std::array<int64_t, 3>;
+
+Point point_at(int64_t position, const Point& sizes) {
+  return {position / (sizes[1] * sizes[2]), position / sizes[2] % sizes[1], position % sizes[2]};
+}
+
+/// The part of a panel that lies in one row of the result and in one vector.
+struct Stretch {
+  Point corner;  // of the first window, in the input
+  int64_t first_lane;
+  int64_t count;
+  bool ends_vector;
+};
+
+class WindowPacker {
+ public:
+  WindowPacker(const Microkernels& kernels, const Strided& input, const Strided& weight, const ConvolutionGeometry& geometry)
+      : kernels_(kernels), input_(input), geometry_(geometry), window_{weight.sizes[2], weight.sizes[3], weight.sizes[4]} {}
+
+  int64_t taps() const { return window_[0] * window_[1] * window_[2]; }
+
+  void pack(const float* image, int64_t channels, Span columns, float* panel) const {
+    thread_local std::vector<Stretch> stretches;
+    thread_local std::vector<WindowRun> runs;
+    stretches.clear();
+    runs.clear();
+    for (int64_t position = columns.begin; position < columns.end; position += stretches.back().count) {
+      Point corner = point_at(position, geometry_.result);
+      const int64_t lane = (position - columns.begin) % kernels_.lanes;
+      const int64_t count = std::min({geometry_.result[2] - corner[2], kernels_.lanes - lane, columns.end - position});
+      for (int axis = 0; axis < 3; ++axis) corner[axis] = corner[axis] * geometry_.stride[axis] - geometry_.padding[axis];
+      stretches.push_back({corner, lane, count, lane + count == kernels_.lanes || position + count == columns.end});
+    }
+    for (int64_t tap = 0; tap < taps(); ++tap) {
+      const Point shift = point_at(tap, window_);
+      for (const Stretch& stretch : stretches) append(runs, run_of(stretch, shift));
+    }
+    kernels_.pack_windows({image, channels, input_.strides[1], geometry_.stride[2], runs.data(), std::ssize(runs), panel});
+  }
+
+ private:
+  WindowRun run_of(const Stretch& stretch, const Point& shift) const {
+    Point at = stretch.corner;
+    for (int axis = 0; axis < 3; ++axis) at[axis] += shift[axis] * geometry_.dilation[axis];
+    const int64_t step = geometry_.stride[2];
+    int64_t begin = 0;
+    int64_t end = stretch.count;
+    while (begin < end && at[2] + begin * step < 0) ++begin;
+    while (begin < end && at[2] + (end - 1) * step >= input_.sizes[4]) --end;
+    if (begin == end || at[0] < 0 || at[0] >= input_.sizes[2] || at[1] < 0 || at[1] >= input_.sizes[3]) return {0, 0, stretch.ends_vector};
+    return {at[0] * input_.strides[2] + at[1] * input_.strides[3] + at[2] - stretch.first_lane * step,
+            ((1U << end) - (1U << begin)) << stretch.first_lane, stretch.ends_vector};
+  }
+
+  /// Where result rows are as long as input rows, the stretches of a vector are one load.
+  static void append(std::vector<WindowRun>& runs, const WindowRun& run) {
+    WindowRun* last = runs.empty() || runs.back().ends_vector ? nullptr : &runs.back();
+    if (last == nullptr || (last->source != run.source && last->lanes != 0 && run.lanes != 0)) return runs.push_back(run);
+    *last = {run.lanes != 0 ? run.source : last->source, last->lanes | run.lanes, run.ends_vector};
+  }
+
+  const Microkernels& kernels_;
+  const Strided& input_;
+  const ConvolutionGeometry& geometry_;
+  Point window_;
+};
+
+}  // namespace
+
+void convolution(const Machine& machine, const Strided& input, const Strided& weight, const ConvolutionGeometry& geometry,
+                 Epilogue epilogue) {
+  const WindowPacker packer(machine.kernels, input, weight, geometry);
+  const int64_t groups = geometry.groups;
+  const int64_t rows = weight.sizes[0] / groups;
+  const int64_t depth = weight.sizes[1] * packer.taps();
+  const auto weights = [&](int64_t batch) { return Matrix{weight.at(batch % groups * rows * depth), weight.dtype, depth, 1}; };
+  const auto pack = [&](int64_t batch, Span part, Span columns, float* panel, int64_t /*stride*/) {
+    const int64_t channel = batch % groups * weight.sizes[1] + part.begin / packer.taps();
+    const void* image = input.at(batch / groups * input.strides[0] + channel * input.strides[1]);
+    packer.pack(static_cast<const float*>(image), part.size() / packer.taps(), columns, panel);
+  };
+  const auto finish = [&](Tile tile) {
+    tile.row_begin += tile.batch % groups * rows;
+    tile.row_end += tile.batch % groups * rows;
+    tile.batch /= groups;
+    epilogue(tile);
+  };
+  multiply_blocked(machine, {.batches = input.sizes[0] * groups, .rows = rows,
+                             .columns = geometry.result[0] * geometry.result[1] * geometry.result[2], .depth = depth,
+                             .depth_unit = packer.taps(), .a = weights, .pack_b = pack,
+                             .source_of_b = [](int64_t, Span, Span) { return Rows{}; }, .finish = finish});
+}
+
+}  // namespace firesteel::cpu

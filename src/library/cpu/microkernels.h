@@ -1,0 +1,115 @@
+// The innermost loops of matrix products, convolution and attention. microkernels.cpp is compiled
+// once for each instruction set; all else is compiled once and calls through this table.
+#pragma once
+
+#include <cstdint>
+
+#include "ir/dtype.h"
+
+namespace firesteel::cpu {
+
+/// Baseline is NEON on Arm, and SSE2 on x86.
+enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
+
+/// Rows of float32, bfloat16 or float16 elements. Each row is contiguous.
+struct Rows {
+  const void* data;
+  DType dtype;
+  int64_t stride;
+  int64_t count;
+  int64_t length;
+};
+
+/// Memory to fetch into cache a little at a time, while a product keeps the multipliers busy.
+struct Prefetch {
+  const char* row = nullptr;
+  int64_t row_bytes = 0;
+  int64_t row_stride = 0;
+  int64_t rows_left = 0;
+  int64_t position = 0;
+  int64_t lines_per_pause = 0;
+};
+
+/// A product pauses to prefetch after this many steps of depth.
+inline constexpr int64_t kPauseDepth = 16;
+/// The rows that a product holds in registers.
+inline constexpr int64_t kTileRows = 6;
+
+/// c[rows, vectors * lanes] (+)= a[rows, depth] * b[depth, vectors * lanes]. Elements of `a` are
+/// broadcast one by one, so it is read where it lies. `b` is a packed panel.
+struct PanelProduct {
+  const float* a;
+  int64_t a_row_stride;
+  int64_t a_depth_stride;
+  const float* b;
+  float* c;
+  int64_t c_stride;
+  int64_t rows;
+  int64_t vectors;
+  int64_t depth;
+  bool accumulate;
+  Prefetch* prefetch;
+};
+
+/// The lanes of a packed vector that come from one stretch of an image row.
+struct WindowRun {
+  int64_t source;  // of lane zero, which may itself lie outside the image
+  uint32_t lanes;
+  bool ends_vector;
+};
+
+/// Packs convolution windows: for each channel, the vectors that `runs` describe.
+struct WindowPacking {
+  const float* image;
+  int64_t channels;
+  int64_t channel_stride;
+  int64_t lane_stride;
+  const WindowRun* runs;
+  int64_t run_count;
+  float* panel;
+};
+
+/// One block of keys in a streaming softmax. Queries run along the lanes.
+struct SoftmaxStep {
+  float* scores;      // [keys, vectors * lanes]; become weights
+  const float* bias;  // likewise, or null
+  int64_t keys;
+  int64_t vectors;
+  float scale;
+  int64_t first_visible;  // lane `q` sees key `k` if `q >= first_visible + k`
+  float* highest;
+  float* total;
+  float* result;  // [features, vectors * lanes], rescaled to the new maximum
+  int64_t features;
+};
+
+struct Microkernels {
+  int64_t lanes;
+  int64_t panel_vectors;  // the widest panel
+
+  void (*multiply)(const PanelProduct& product);
+  /// c[m, n] = x[m] . w[n], for at most kThinRows rows of `x`, which are float32.
+  void (*dot_rows)(const Rows& x, const Rows& w, float* c, int64_t c_stride);
+  /// c[m] = sum over k of x[m, k] * w[k], likewise. Rows of `c` are padded to whole vectors.
+  void (*mix_rows)(const Rows& x, const Rows& w, float* c, int64_t c_stride);
+  // These two convert to float32, and pad the rows that they write to whole vectors with zeros.
+  void (*copy)(const Rows& source, float* target, int64_t target_stride);
+  void (*transpose)(const Rows& source, float* target, int64_t target_stride);
+  /// Transposes elements of one, two or four bytes as they are. Generated code calls it.
+  void (*transpose_bits)(const void* source, int64_t stride, int64_t count, int64_t length, int64_t bytes, void* target,
+                         int64_t target_stride);
+  void (*pack_windows)(const WindowPacking& packing);
+  void (*softmax_step)(const SoftmaxStep& step);
+  /// Divides each lane of `result` by its total. A total of zero gives zeros.
+  void (*normalize)(float* result, int64_t features, int64_t vectors, const float* total);
+};
+
+inline constexpr int64_t kThinRows = 4;
+
+extern const Microkernels kBaselineMicrokernels;
+extern const Microkernels kAvx2Microkernels;
+extern const Microkernels kAvx512Microkernels;
+
+const Microkernels& microkernels_for(Isa isa);
+
+}  // namespace firesteel::cpu

@@ -1,0 +1,65 @@
+#include "ir/ops/op_table.h"
+#include "ir/text.h"
+#include "passes/passes.h"
+
+namespace firesteel {
+namespace {
+
+void verify_results(const Node& node, const Tensors& results) {
+  ensure(results.size() == node.results.size(), "it has ", results.size(), " results, not ", node.results.size());
+  for (size_t k = 0; k < results.size(); ++k) {
+    const TensorType& declared = node.results[k]->type;
+    ensure(results[k].dtype() == declared.dtype &&
+               std::ranges::equal(results[k].sizes(), declared.sizes, {}, &Expr::hint, &Expr::hint),
+           "its result is ", results[k].value->type, ", not ", declared);
+  }
+}
+
+Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
+  const Node& node = call.node();
+  const OpDef* definition = op_table().find(node.op);
+  if (definition != nullptr && node.fallback_reason.empty()) {
+    Tensors results = definition->decompose(call);
+    verify_results(node, results);
+    for (size_t k = 0; k < results.size(); ++k) results[k] = expand(results[k], node.results[k]->type.sizes);
+    return results;
+  }
+  Node kept = node;
+  if (node.primitive != Primitive::None) {
+    kept.replace_operands(lowered);
+  } else {
+    kept.args = call.args_in_eager_layout();
+    if (kept.fallback_reason.empty()) kept.fallback_reason = "it has no lowering";
+  }
+  std::vector<TensorType> types;
+  for (const Value* result : node.results) types.push_back(result->type);
+  Tensors results;
+  for (Value* result : call.graph().append(std::move(kept), std::move(types))->results) results.push_back(call.wrap(result));
+  return results;
+}
+
+}  // namespace
+
+// Rules read the strides that their operands have in eager, so nodes keep their traced operands
+// here, and the rewriter, which replaces them, is not used.
+void decompose(Graph& graph, PassContext& context) {
+  std::vector<Value*> replacements(graph.value_count());
+  const auto lowered = [&](Value* value) { return replacements[value->id] ? replacements[value->id] : value; };
+  const std::vector<std::unique_ptr<Node>> traced = std::exchange(graph.nodes, {});
+  for (const auto& node : traced) {
+    for (const Attribute& arg : node->args) {
+      if (arg.is<Subgraph>()) decompose(*arg.as<Subgraph>(), context);
+    }
+    const std::string device = node->results.empty() ? "cpu" : node->result()->type.device;
+    Call call(Builder(graph, context.assume, {node->origin.source, node->op}, device), *node, context.capabilities, lowered);
+    try {
+      const Tensors results = decompose_node(call, lowered);
+      for (size_t k = 0; k < results.size(); ++k) replacements[node->results[k]->id] = results[k].value;
+    } catch (const std::exception& error) {
+      fail(describe(*node), ": ", error.what());
+    }
+  }
+  for (Output& output : graph.outputs) output.value = lowered(output.value);
+}
+
+}  // namespace firesteel

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "schedule/plan.h"
+
+namespace firesteel {
+
+/// Makes `consumer`, which reads `result`, the epilogue of the contraction in `task`, if it takes
+/// each element once and runs along the rows of a tile.
+bool attach_epilogue(Task& task, Definition consumer, int result, const std::vector<Buffer>& buffers);
+
+}  // namespace firesteel

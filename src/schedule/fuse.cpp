@@ -1,0 +1,165 @@
+// Definitions fuse when they can be cut into the same number of rows, such that each reads from the
+// others only within its own row. A row's values then stay in cache, or never reach memory at all.
+#include <algorithm>
+
+#include "schedule/epilogue.h"
+#include "support/errors.h"
+
+namespace firesteel {
+namespace {
+
+const Definition* find_producer(std::span<const Definition> members, int buffer) {
+  const auto found = std::ranges::find_if(members, [&](const Definition& member) { return member.stage.buffer == buffer; });
+  return found == members.end() ? nullptr : &*found;
+}
+
+bool stays_in_row(const Definition& consumer, std::span<const Definition> members, const Expr& rows) {
+  if (!divide_exactly(consumer.parallel_count(), rows)) return false;
+  const RowBinding binding(consumer, rows);
+  for (size_t k = 0; k < consumer.stage.body.size(); ++k) {
+    const Instruction& load = consumer.stage.body[k];
+    const Definition* producer = load.kind == Instruction::Kind::Load ? find_producer(members, load.target) : nullptr;
+    if (producer == nullptr) continue;
+    if (!consumer.load_indices[k]) return false;
+    const Expr place = binding.place_of(*consumer.load_indices[k], *producer);
+    if (!provably_non_negative(place) || !provably_non_negative(floordiv(producer->parallel_count(), rows) - 1 - place)) return false;
+  }
+  return true;
+}
+
+/// The consumer's dimensions with those first that select a result of one of the group's reductions.
+std::optional<Dims> order_by_reduction(const Definition& consumer, std::span<const Definition> members) {
+  const Sizes indices = indices_over(consumer.extents);
+  for (const Instruction& load : consumer.stage.body) {
+    const Definition* producer = load.kind == Instruction::Kind::Load ? find_producer(members, load.target) : nullptr;
+    if (producer == nullptr || producer->stage.form != Stage::Form::Reduce) continue;
+    Dims order = consumer.order;
+    std::ranges::stable_partition(order, [&](int dim) { return load.expr.uses(indices[dim]); });
+    if (order != consumer.order) return order;
+  }
+  return std::nullopt;
+}
+
+bool can_share_rows(const Definition& definition) {
+  return !definition.is_plain_copy && (definition.stage.form == Stage::Form::Map || definition.stage.form == Stage::Form::Reduce);
+}
+
+/// Few rows leave threads idle, which matters only if there is work enough to share.
+bool is_worthwhile(const Task& group, const Definition& joiner, const Expr& rows) {
+  constexpr int64_t kEnoughRows = 16;
+  constexpr int64_t kLittleWork = int64_t{1} << 15;
+  constexpr size_t kMaxInstructions = 600;
+  size_t instructions = joiner.stage.body.size();
+  bool loses_parallelism = false;
+  const auto weigh = [&](const Definition& definition) {
+    loses_parallelism |= definition.parallel_count() != rows && product(definition.extents).hint() > kLittleWork;
+  };
+  weigh(joiner);
+  for (const Definition& member : group.definitions) {
+    weigh(member);
+    instructions += member.stage.body.size();
+  }
+  return instructions <= kMaxInstructions && (rows.hint() >= kEnoughRows || !loses_parallelism);
+}
+
+bool try_join(Task& group, Definition& joiner) {
+  if (group.contraction || group.call || !can_share_rows(group.definitions.front())) return false;
+  const std::span<const Definition> members = group.definitions;
+  for (const Expr& rows : {group.rows, joiner.parallel_count()}) {
+    if (!is_worthwhile(group, joiner, rows)) continue;
+    const auto fits = [&](const Definition& definition) { return stays_in_row(definition, members, rows); };
+    if (rows != group.rows && !std::ranges::all_of(members, fits)) continue;
+    if (!fits(joiner)) {
+      const std::optional<Dims> order = order_by_reduction(joiner, members);
+      if (!order) continue;
+      const Dims own = std::exchange(joiner.order, *order);
+      if (!fits(joiner)) {
+        joiner.order = own;
+        continue;
+      }
+    }
+    group.rows = rows;
+    group.definitions.push_back(std::move(joiner));
+    return true;
+  }
+  return false;
+}
+
+class Fuser {
+ public:
+  explicit Fuser(Plan& plan) : plan_(plan), readers_(plan.buffers.size()), writer_(plan.buffers.size(), kNone) {
+    for (const Task& task : plan.tasks) {
+      std::vector<int> reads = task.reads();
+      std::ranges::sort(reads);
+      reads.erase(std::ranges::unique(reads).begin(), reads.end());
+      for (const int buffer : reads) ++readers_[buffer];
+    }
+    for (const View& result : plan.results) ++readers_[result.buffer];
+  }
+
+  void run() {
+    for (Task& task : std::exchange(plan_.tasks, {})) {
+      if (task.contraction) {
+        ensure(attach_epilogue(task, task.definitions[0], task.tile, plan_.buffers), describe(task.origin), ": its result cannot be stored");
+      } else if (!task.call && can_share_rows(task.definitions[0])) {
+        if (!become_epilogue(task) && join_rows(task)) continue;
+      }
+      plan_.tasks.push_back(std::move(task));
+      note_writes(static_cast<int>(plan_.tasks.size()) - 1);
+    }
+    std::erase_if(plan_.tasks, [](const Task& task) { return task.definitions.empty() && !task.call; });
+  }
+
+ private:
+  void note_writes(int position) {
+    for (const int buffer : plan_.tasks[position].writes()) writer_[buffer] = position;
+  }
+
+  /// The contraction moves down to its consumer, since that may need values computed in between.
+  bool become_epilogue(Task& task) {
+    const Definition& consumer = task.definitions[0];
+    if (consumer.stage.form != Stage::Form::Map) return false;
+    std::vector<int> reads = consumer.reads();
+    std::ranges::sort(reads, std::greater(), [&](int buffer) { return writer_[buffer]; });
+    for (const int buffer : reads) {
+      if (writer_[buffer] == kNone || readers_[buffer] != 1) continue;
+      Task& producer = plan_.tasks[writer_[buffer]];
+      // A contraction's own result is the buffer after its tile.
+      if (!producer.contraction || buffer != producer.tile + 1) continue;
+      if (!attach_epilogue(producer, consumer, buffer, plan_.buffers)) continue;
+      task = std::exchange(producer, {});
+      return true;
+    }
+    return false;
+  }
+
+  /// Joins the last task that it depends on, or else the very last one if both read the same data.
+  bool join_rows(Task& task) {
+    Definition& joiner = task.definitions[0];
+    const std::vector<int> reads = joiner.reads();
+    int dependency = kNone;
+    for (const int buffer : reads) dependency = std::max(dependency, writer_[buffer]);
+    const int last = static_cast<int>(plan_.tasks.size()) - 1;
+    const auto shares_large_input = [&] {
+      return std::ranges::any_of(plan_.tasks[last].reads(), [&](int buffer) {
+        return plan_.buffers[buffer].type.numel() == product(joiner.extents) && std::ranges::count(reads, buffer) != 0;
+      });
+    };
+    for (const int candidate : {dependency, last > dependency && shares_large_input() ? last : kNone}) {
+      if (candidate == kNone || !try_join(plan_.tasks[candidate], joiner)) continue;
+      note_writes(candidate);
+      return true;
+    }
+    return false;
+  }
+
+  Plan& plan_;
+  std::vector<int> readers_;  // tasks and outputs, for each buffer
+  std::vector<int> writer_;   // the last task so far, for each buffer
+};
+
+}  // namespace
+
+void fuse(Plan& plan) { Fuser(plan).run(); }
+
+}  // namespace firesteel

@@ -1,0 +1,93 @@
+// The loop IR that every target generates code from. It says what may run in parallel, and leaves
+// vectors, threads and blocks to the target.
+//
+//   for each row, in parallel:
+//     for each stage, in order:
+//       for its loops, in any order:
+//         for its folded loops: evaluate the body
+//         store
+#pragma once
+
+#include <ostream>
+#include <vector>
+
+#include "ir/number.h"
+#include "support/function_ref.h"
+#include "symbolic/expr.h"
+
+namespace firesteel {
+
+inline constexpr int kNone = -1;
+
+/// One SSA value. In an expression, `t<k>` is the value of instruction k.
+struct Instruction {
+  enum class Kind : uint8_t {
+    Constant,  // `number`
+    Index,     // `expr` as int64, or `expr >= 0` as bool
+    Load,      // element `expr` of buffer `target`; unspecified where the mask is off
+    Map,       // `op` of the operands
+    Check,     // the operand; reports failure `target` where it is false and the mask is on
+  };
+
+  Kind kind;
+  DType dtype;
+  ScalarOp op = ScalarOp::Cast;
+  std::vector<int> operands;
+  int mask = kNone;
+  int target = kNone;
+  Expr expr;
+  Number number;
+};
+
+struct Stage {
+  enum class Form : uint8_t {
+    Map,      // stores the value; has no folded loops
+    Reduce,   // combines the values over the folded loops, and stores that
+    Scan,     // stores the running combination at each step of the folded loops
+    Scatter,  // combines each value with what is stored, in the order of the folded loops
+  };
+
+  Form form = Form::Map;
+  Combiner combiner = Combiner::Replace;
+  Sizes loops;  // index symbols, outermost first
+  Sizes folded;
+  Expr position;  // what an arg reduction reports
+  std::vector<Instruction> body;
+  int value = kNone;
+  int buffer = kNone;
+  Expr offset;
+
+  void for_each_expr(FunctionRef<void(Expr&)> visit);
+  /// Roughly, in cycles for one element.
+  int64_t body_cost() const;
+};
+
+struct KernelBuffer {
+  enum class Role : uint8_t {
+    Read,
+    Written,
+    Local,  // each row has its own `size` elements, which no caller sees
+    Tile,   // the block of a contraction's result that an epilogue is called on
+  };
+
+  DType dtype;
+  Role role;
+  Expr size;
+};
+
+struct Kernel {
+  /// Index symbols, outermost first. An epilogue has exactly three: batch, row and column.
+  Sizes rows;
+  std::vector<Stage> stages;
+  std::vector<KernelBuffer> buffers;
+  bool is_epilogue = false;
+};
+
+/// The number of steps of a loop. A loop of one step has no symbol.
+inline Expr extent_of(const Expr& loop) { return loop.is_constant() ? 1 : loop.as_atom()->left; }
+Expr trip_count(const Sizes& loops);
+
+/// Equal text means equal code, so this is also the key under which a kernel is compiled once.
+std::ostream& operator<<(std::ostream& out, const Kernel& kernel);
+
+}  // namespace firesteel

@@ -1,0 +1,78 @@
+// A scheduled graph: plain data that the runtime walks from the first step to the last.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "ir/graph.h"
+#include "schedule/loop_ir.h"
+
+namespace firesteel {
+
+struct Buffer {
+  enum class Home : uint8_t {
+    Unused,
+    Input,   // the caller's tensor number `place`
+    Slot,    // slot `place` of the call's scratch memory
+    Tensor,  // a tensor of its own, since it is returned or passed to the dispatcher
+  };
+
+  TensorType type;
+  Home home = Home::Unused;
+  int place = kNone;
+};
+
+/// Elements of a buffer. The offset counts from the buffer's first element.
+struct View : Layout {
+  int buffer = kNone;
+};
+
+/// What a failed check raises.
+struct Failure {
+  std::string exception;
+  std::string message;
+};
+
+struct Launch {
+  int kernel = kNone;
+  std::vector<int> buffers;  // for each of the kernel's; none for a local or a tile
+  std::vector<Failure> failures;
+};
+
+/// A Matmul, Convolution or Attention. It hands each block of its result to the epilogue.
+struct Contraction {
+  Primitive kind;
+  std::vector<View> operands;
+  Attributes parameters;  // the primitive's arguments that follow its tensors
+  Sizes result_sizes;
+  Launch epilogue;
+};
+
+struct DispatcherCall {
+  std::string op;
+  Attributes args;             // each tensor among them is a null Value, and stands for the next operand
+  std::vector<View> operands;
+  std::vector<int> results;    // the buffers that the returned tensors become
+  std::string fallback_reason;  // empty for a library call
+};
+
+struct Step {
+  std::variant<Launch, Contraction, DispatcherCall> action;
+  std::vector<Origin> origins;
+  std::vector<int> allocate_before;
+  std::vector<int> release_after;
+};
+
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Sizes> slots;  // each is as large as the largest of its sizes, in bytes
+  std::vector<Kernel> kernels;
+  std::vector<std::string> kernel_texts;
+  std::vector<Step> steps;
+  std::vector<View> results;  // for the graph's outputs that are not written into inputs
+};
+
+/// Takes a graph of primitives, as the passes leave it.
+Program schedule(const Graph& graph);
+
+}  // namespace firesteel
