@@ -16,5 +16,3 @@ target_include_directories(firesteel_libtorch SYSTEM INTERFACE "${torch_root}/in
 foreach(library c10 torch_cpu torch_python)
   target_link_libraries(firesteel_libtorch INTERFACE "${torch_root}/lib/lib${library}.so")
 endforeach()
-# at::parallel_for is a template over OpenMP, and must use the runtime that PyTorch ships.
-target_compile_options(firesteel_libtorch INTERFACE -fopenmp)

@@ -1,0 +1,13 @@
+"""A torch.compile backend with a C++ core: `torch.compile(model, backend="firesteel")`."""
+
+from firesteel._torch_version import require_built_torch
+
+require_built_torch()
+
+from firesteel._backend import backend
+from firesteel._core import CompileError
+from firesteel._explain import Explanation, explain
+from firesteel._stats import stats
+from firesteel._tracing import UntracedGraphWarning
+
+__all__ = ["CompileError", "Explanation", "UntracedGraphWarning", "backend", "explain", "stats"]

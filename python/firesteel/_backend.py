@@ -1,0 +1,23 @@
+"""The function that Dynamo calls with each graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from firesteel import _core
+from firesteel._options import parse_options
+from firesteel._tracing import VariantBuilder
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles `graph` when it is first called, and again for a call that breaks an assumption."""
+    parse_options(mode, options or {})
+    return _core.CompiledGraph(VariantBuilder(graph), graph)

@@ -1,0 +1,79 @@
+"""Runs the nodes of a Dynamo graph on a trace's tensors."""
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, map_arg
+
+from firesteel import _core
+
+FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*\n(?: {4}(.*))?', re.MULTILINE)
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+@functools.lru_cache(maxsize=4096)
+def user_line(stack_trace: str) -> _core.SourceLine | None:
+    """The innermost frame that is not PyTorch's own."""
+    frames = FRAME.findall(stack_trace)
+    frames = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER)] or frames
+    if not frames:
+        return None
+    file, line, code = frames[-1]
+    return _core.SourceLine(file, int(line), code.strip())
+
+
+class Interpreter:
+    def __init__(self, trace: _core.Trace) -> None:
+        self.trace = trace
+        self.node: Node | None = None
+
+    def run(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph.graph.nodes:
+            if node.op == "placeholder":
+                continue
+            self.node = node
+            args: Any = map_arg(node.args, values.__getitem__)
+            if node.op == "output":
+                break
+            self.trace.set_source(user_line(node.meta.get("stack_trace") or ""))
+            values[node] = self.call(graph, node, args, map_arg(node.kwargs, values.__getitem__))
+        self.node = None
+        return args[0]
+
+    def call(self, graph: GraphModule, node: Node, args: Any, kwargs: Any) -> Any:
+        target = node.target
+        if isinstance(target, torch._ops.HigherOrderOperator):
+            return self.call_higher_order(target, args)
+        if not isinstance(target, str):
+            return target(*args, **kwargs)
+        if node.op == "call_method":
+            if target == "storage_offset":
+                self.trace.depend_on_offsets()
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        attribute = operator.attrgetter(target)(graph)
+        return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+
+    def call_higher_order(self, op: torch._ops.HigherOrderOperator, args: Any) -> Any:
+        """These dispatch in Python, above the trace. Without gradients, most only wrap a subgraph."""
+        name = op.name()
+        if name in ("wrap", "tag_activation_checkpoint"):
+            return self.run(args[0], args[1:])
+        if name == "invoke_subgraph":
+            return self.run(args[0], args[2:])
+        raise NotImplementedError("this higher-order op is not traced")
+
+    def describe(self, error: Exception) -> str:
+        """The error, with the op and the user's line that led to it."""
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if self.node is None:
+            return reason
+        target = getattr(self.node.target, "__name__", self.node.target)
+        source = user_line(self.node.meta.get("stack_trace") or "")
+        place = f" at {source.file}:{source.line} ({source.code})" if source else ""
+        return f"{target}{place}: {reason}"

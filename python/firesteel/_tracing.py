@@ -1,0 +1,127 @@
+"""Builds a variant of a Dynamo graph for the arguments of one call."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from firesteel import _core, _stats
+from firesteel._fake import infer_with_fake_tensors
+from firesteel._interpreter import Interpreter
+
+Dynamism = list[tuple[str, int] | None]
+Completion = Callable[[Sequence[Any]], Sequence[Any]]
+TRACED_TYPES = (torch.Tensor, torch.SymInt, torch.SymBool)
+
+
+class UntracedGraphWarning(UserWarning):
+    """A graph could not be traced, and runs op by op as Dynamo captured it."""
+
+
+def dynamism_of(example: object) -> Dynamism:
+    """Names each size and stride of a tensor, or an integer, that Dynamo left symbolic."""
+
+    def name(size: object) -> tuple[str, int] | None:
+        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+            return None
+        known = size.node.shape_env.var_to_range.get(size.node.expr)
+        return str(size.node.expr), int(max(known.lower, -(2**62))) if known else -(2**62)
+
+    if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
+        return [name(size) for size in (*example.shape, *example.stride())]
+    return [name(example)]
+
+
+def ambient_state() -> tuple[object, ...]:
+    """Settings that a graph may switch, but that a compiled program does not switch back or forth."""
+    autocast = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
+    return (*autocast, torch.are_deterministic_algorithms_enabled())
+
+
+@contextlib.contextmanager
+def state_restored() -> Iterator[None]:
+    """A trace that fails halfway must not leave a mode switched on."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        yield
+
+
+@dataclass
+class Attempt:
+    trace: _core.Trace
+    completion: Completion | None = None
+    problem: str | None = None
+
+
+def completion_for(outputs: Sequence[Any], grad_mode: bool | None) -> Completion | None:
+    """Puts the outputs that are plain constants back, and leaves the grad mode as the graph does."""
+    constants = {place: x for place, x in enumerate(outputs) if not isinstance(x, TRACED_TYPES)}
+    if not constants and grad_mode is None:
+        return None
+
+    def complete(computed: Sequence[Any]) -> Sequence[Any]:
+        if grad_mode is not None:
+            torch._C._set_grad_enabled(grad_mode)
+        merged = list(computed)
+        for place, constant in constants.items():
+            merged.insert(place, constant)
+        return merged
+
+    return complete
+
+
+class VariantBuilder:
+    def __init__(self, graph: GraphModule) -> None:
+        self.graph = graph
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self.dynamism = [dynamism_of(node.meta.get("example_value")) for node in placeholders]
+        self.has_warned = False
+
+    def __call__(self, args: tuple[Any, ...]) -> tuple[_core.Variant, Completion | None]:
+        began = time.perf_counter()
+        attempt = self.trace(args, self.dynamism, [])
+        if attempt.problem and any(map(any, self.dynamism)):
+            # Some code takes only concrete sizes. If that is not the trouble, keep the wider signature.
+            concrete = self.trace(args, [], [])
+            attempt = attempt if concrete.problem else concrete
+        traced = time.perf_counter()
+        variant = attempt.trace.variant(attempt.problem is None)
+        if attempt.problem is None:
+            _stats.record_program(variant, traced - began)
+        else:
+            _stats.record_untraced(attempt.problem, traced - began)
+            self.warn(attempt.problem)
+        return variant, attempt.completion
+
+    def trace(self, args: tuple[Any, ...], dynamism: list[Dynamism], overlaps: list[_core.Overlap]) -> Attempt:
+        trace = _core.Trace(args, dynamism, overlaps, infer_with_fake_tensors)
+        interpreter = Interpreter(trace)
+        grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
+        try:
+            inputs = trace.inputs()
+            with state_restored(), trace:
+                outputs = interpreter.run(self.graph, inputs)
+                if ambient_state() != ambient:
+                    return Attempt(trace, problem="it leaves autocast or determinism switched")
+                new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
+            if (found := trace.overlaps_found()) != overlaps:
+                return self.trace(args, [], found)
+            trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
+        except Exception as error:  # if the program itself is at fault, running it raises that again
+            return Attempt(trace, problem=interpreter.describe(error))
+        return Attempt(trace, completion_for(outputs, new_grad_mode))
+
+    def warn(self, problem: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            message = f"Firesteel could not trace a graph, so it runs uncompiled: {problem}"
+            warnings.warn(message, UntracedGraphWarning, stacklevel=1)

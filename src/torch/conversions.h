@@ -1,0 +1,29 @@
+// Between PyTorch's types and the IR's.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "ir/graph.h"
+
+namespace firesteel {
+
+/// Throws Unsupported for a type that the IR has no name for.
+DType to_dtype(c10::ScalarType type);
+c10::ScalarType to_scalar_type(DType dtype);
+
+c10::OperatorHandle find_op(const std::string& name);
+
+/// `tensor` and `integer` convert the leaves that only a trace knows.
+Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, FunctionRef<Attribute(const at::Tensor&)> tensor,
+                       FunctionRef<Expr(const c10::SymInt&)> integer);
+/// `next_tensor` is asked once for each tensor in the attribute, in order.
+c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std::span<const int64_t> sizes,
+                      FunctionRef<at::Tensor()> next_tensor);
+
+/// Calls `visit` on the value, or on each element if it is a list.
+void for_each_leaf(const c10::IValue& value, FunctionRef<void(const c10::IValue&)> visit);
+bool is_written(const c10::Argument& argument);
+
+c10::DimVector evaluate(const Sizes& exprs, std::span<const int64_t> sizes);
+
+}  // namespace firesteel

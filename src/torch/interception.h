@@ -1,0 +1,29 @@
+// Catches ops below autograd, at the Fake dispatch key. What differs between PyTorch versions in
+// doing so stays in here.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace firesteel {
+
+class OpRecorder {
+ public:
+  virtual ~OpRecorder() = default;
+  /// Replaces the op's arguments, on top of the stack, by its results.
+  virtual void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
+};
+
+/// While it lives, this thread's ops go to `recorder`, or to PyTorch as usual if that is null.
+class Interception {
+ public:
+  explicit Interception(OpRecorder* recorder);
+  Interception(const Interception&) = delete;
+  Interception& operator=(const Interception&) = delete;
+  ~Interception();
+
+ private:
+  OpRecorder* outer_;
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+}  // namespace firesteel

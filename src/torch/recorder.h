@@ -1,0 +1,60 @@
+// Records the ops that reach the Fake key as functional nodes.
+#pragma once
+
+#include <unordered_map>
+
+#include "torch/interception.h"
+#include "torch/memory_model.h"
+#include "torch/op_facts.h"
+
+namespace firesteel {
+
+/// What a recorder asks of the trace around it.
+class TraceContext {
+ public:
+  virtual ~TraceContext() = default;
+  /// A real tensor that an op was given: it becomes an input of the graph.
+  virtual at::Tensor capture(const at::Tensor& real) = 0;
+  /// The integer behind a wrapped number, which PyTorch gives a dummy value if that is symbolic.
+  virtual std::optional<c10::SymInt> symbolic_number(const at::Tensor& wrapped) = 0;
+  /// For an op outside the table: each tensor that it returns, or nothing where it returns none.
+  virtual std::vector<std::optional<TensorType>> infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) = 0;
+  /// The value of a graph input's one element, under a guard.
+  virtual c10::Scalar read_input(int input) = 0;
+  virtual void depend_on_offset(int input) = 0;
+};
+
+class Recorder final : public OpRecorder {
+ public:
+  Recorder(Graph& graph, MemoryModel& memory, Assumptions& assume, TraceContext& context)
+      : graph_(graph), memory_(memory), assume_(assume), context_(context) {}
+
+  void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
+
+ private:
+  using Values = std::vector<c10::IValue>;
+
+  const OpFacts& facts_of(const c10::OperatorHandle& op);
+  TraceTensor& traced(const at::Tensor& tensor);
+  Node node_for(const c10::OperatorHandle& op, const Values& args);
+  std::string device_of(const OpFacts& facts, const Node& node) const;
+  /// The types by our own rules, or nothing, with the reason left in the node.
+  std::optional<std::vector<TensorType>> infer(const OpFacts& facts, Node& node);
+
+  Values run(const c10::OperatorHandle& op, const Values& args);
+  std::optional<Values> run_special(const OpFacts& facts, const Values& args);
+  Values run_view(const c10::OperatorHandle& op, const Values& args);
+  Values run_through_functional(const c10::OperatorHandle& op, const Values& args);
+  Values run_general(const c10::OperatorHandle& op, const Values& args);
+  at::Tensor as_strided(const Values& args);
+  at::Tensor literal(const at::Tensor& real);
+  void resize(TraceTensor& tensor, Value* contents);
+
+  Graph& graph_;
+  MemoryModel& memory_;
+  Assumptions& assume_;
+  TraceContext& context_;
+  std::unordered_map<const c10::FunctionSchema*, OpFacts> facts_;
+};
+
+}  // namespace firesteel
