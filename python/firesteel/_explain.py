@@ -23,7 +23,9 @@ HEADINGS = {
 def source_lines(step: Step) -> Iterator[str]:
     ops_by_line: dict[str, dict[str, None]] = {}
     for op, source in step.origins:
-        line = f"{os.path.basename(source.file)}:{source.line}  {source.code}" if source else "(no source line)"
+        line = (
+            f"{os.path.basename(source.file)}:{source.line}  {source.code}" if source else "(no source line)"
+        )
         ops_by_line.setdefault(line, {})[op.removeprefix("aten::")] = None
     return (f"{line}  [{', '.join(ops)}]" for line, ops in ops_by_line.items())
 

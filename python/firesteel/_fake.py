@@ -25,7 +25,9 @@ def infer_with_fake_tensors(name: str, overload: str, values: list[Any]) -> list
 
     with torch.no_grad(), FakeTensorMode():
         given = list(zip(op._schema.arguments, fake(values), strict=True))
-        results = op(*(x for a, x in given if not a.kwarg_only), **{a.name: x for a, x in given if a.kwarg_only})
+        results = op(
+            *(x for a, x in given if not a.kwarg_only), **{a.name: x for a, x in given if a.kwarg_only}
+        )
 
     described: list[Described | None] = []
     returns = op._schema.returns

@@ -42,7 +42,13 @@ class Compilation:
 
 _lock = threading.Lock()
 _totals = Stats(
-    graphs=0, kernels_compiled=0, kernels_loaded=0, compile_seconds=0.0, fallbacks={}, untraced_graphs=0, matches={}
+    graphs=0,
+    kernels_compiled=0,
+    kernels_loaded=0,
+    compile_seconds=0.0,
+    fallbacks={},
+    untraced_graphs=0,
+    matches={},
 )
 _listener: ContextVar[list[Compilation] | None] = ContextVar("listener", default=None)
 

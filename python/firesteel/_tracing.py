@@ -102,7 +102,9 @@ class VariantBuilder:
             self.warn(attempt.problem)
         return variant, attempt.completion
 
-    def trace(self, args: tuple[Any, ...], dynamism: list[Dynamism], overlaps: list[_core.Overlap]) -> Attempt:
+    def trace(
+        self, args: tuple[Any, ...], dynamism: list[Dynamism], overlaps: list[_core.Overlap]
+    ) -> Attempt:
         trace = _core.Trace(args, dynamism, overlaps, infer_with_fake_tensors)
         interpreter = Interpreter(trace)
         grad_mode, ambient = torch.is_grad_enabled(), ambient_state()

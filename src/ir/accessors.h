@@ -43,7 +43,8 @@ struct Access {
 };
 
 inline Access access_of(const Node& node) {
-  if (node.primitive == Primitive::Scatter) return {node.operand(1), node.args[3].sizes(), node.args[4].values()};
+  if (node.primitive == Primitive::Scatter)
+    return {node.operand(1), node.args[3].sizes(), node.args[4].values()};
   return {node.operand(0), node.args[1].sizes(), node.args[2].values()};
 }
 

@@ -21,7 +21,10 @@ TensorType Builder::type_for(DType dtype, Sizes sizes, std::optional<Sizes> stri
 }
 
 Tensor Builder::emit(Primitive primitive, Attributes args, TensorType type) {
-  Node node{.op = std::string(info(primitive).name), .primitive = primitive, .args = std::move(args), .origin = origin_};
+  Node node{.op = std::string(info(primitive).name),
+            .primitive = primitive,
+            .args = std::move(args),
+            .origin = origin_};
   std::vector<TensorType> types;
   types.push_back(std::move(type));
   return wrap(graph_.append(std::move(node), std::move(types))->result());
@@ -34,7 +37,8 @@ Tensor Builder::emit(Primitive primitive, Attributes args, DType dtype, Sizes si
 Tensors Builder::call_library(std::string op, Attributes args, std::vector<TensorType> types) {
   Node node{.op = std::move(op), .args = std::move(args), .origin = origin_};
   Tensors results;
-  for (Value* result : graph_.append(std::move(node), std::move(types))->results) results.push_back(wrap(result));
+  for (Value* result : graph_.append(std::move(node), std::move(types))->results)
+    results.push_back(wrap(result));
   return results;
 }
 
@@ -63,7 +67,8 @@ Tensor map(ScalarOp op, std::initializer_list<Operand> operands) {
   require(accepts(op, *dtype), info(op).name, " is not defined for ", *dtype);
   Attributes args{std::string(info(op).name)};
   for (const Operand& operand : operands) {
-    const Tensor full = operand.tensor ? expand(*operand.tensor, sizes) : builder->constant(operand.number, *dtype, sizes);
+    const Tensor full =
+        operand.tensor ? expand(*operand.tensor, sizes) : builder->constant(operand.number, *dtype, sizes);
     args.emplace_back(full.value);
   }
   const bool compares = info(op).scalar_class == ScalarClass::Compare;
@@ -72,7 +77,8 @@ Tensor map(ScalarOp op, std::initializer_list<Operand> operands) {
 
 Tensor cast(Tensor x, DType dtype) {
   if (x.dtype() == dtype) return x;
-  require(!is_opaque(x.dtype()) && !is_opaque(dtype), "no generated code converts ", x.dtype(), " to ", dtype);
+  require(!is_opaque(x.dtype()) && !is_opaque(dtype), "no generated code converts ", x.dtype(), " to ",
+          dtype);
   return x.builder->emit(Primitive::Map, {std::string(info(ScalarOp::Cast).name), x.value}, dtype, x.sizes());
 }
 
@@ -90,7 +96,8 @@ Sizes broadcast_sizes(const Sizes& a, const Sizes& b, Assumptions& assume) {
     if (size == 1 || (size.hint() != b[dim].hint() && assume.same(size, 1))) {
       size = b[dim];
     } else {
-      require(assume.same(size, b[dim]) || assume.same(b[dim], 1), "sizes ", a, " and ", b, " do not broadcast");
+      require(assume.same(size, b[dim]) || assume.same(b[dim], 1), "sizes ", a, " and ", b,
+              " do not broadcast");
       if (b[dim].is_constant() && b[dim].hint() == size.hint()) size = b[dim];
     }
   }
@@ -185,7 +192,8 @@ Tensor scan(Combiner combiner, Tensor x, int dim) {
                  inverse(order));
 }
 
-Tensor scatter(Combiner combiner, Tensor base, Tensor updates, const Sizes& index, const Tensors& index_tensors) {
+Tensor scatter(Combiner combiner, Tensor base, Tensor updates, const Sizes& index,
+               const Tensors& index_tensors) {
   require(base.dtype() == updates.dtype(), "the updates are ", updates.dtype(), ", not ", base.dtype());
   require(combiner == Combiner::Replace || !is_opaque(base.dtype()), "no generated code adds ", base.dtype());
   return base.builder->emit(

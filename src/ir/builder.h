@@ -121,7 +121,8 @@ Tensor piecewise(const Sizes& sizes, const std::vector<Piece>& pieces);
 /// Folds `dims`, which stay as size one if `keep` is set.
 Tensor reduce(Combiner combiner, Tensor x, const Dims& dims, bool keep);
 Tensor scan(Combiner combiner, Tensor x, int dim);
-Tensor scatter(Combiner combiner, Tensor base, Tensor updates, const Sizes& index, const Tensors& index_tensors = {});
+Tensor scatter(Combiner combiner, Tensor base, Tensor updates, const Sizes& index,
+               const Tensors& index_tensors = {});
 Tensor restride(Tensor x, const Sizes& strides);
 
 }  // namespace firesteel

@@ -11,23 +11,23 @@ namespace firesteel {
 enum class DTypeKind : uint8_t { Bool, Integer, Float, Opaque };
 
 // X(name, PyTorch's name, text form, bytes, kind). Opaque types are only passed to the dispatcher.
-#define FIRESTEEL_DTYPES(X)                             \
-  X(Bool, Bool, "bool", 1, Bool)                        \
-  X(U8, Byte, "u8", 1, Integer)                         \
-  X(I8, Char, "i8", 1, Integer)                         \
-  X(I16, Short, "i16", 2, Integer)                      \
-  X(I32, Int, "i32", 4, Integer)                        \
-  X(I64, Long, "i64", 8, Integer)                       \
-  X(F16, Half, "f16", 2, Float)                         \
-  X(BF16, BFloat16, "bf16", 2, Float)                   \
-  X(F32, Float, "f32", 4, Float)                        \
-  X(F64, Double, "f64", 8, Float)                       \
-  X(U16, UInt16, "u16", 2, Opaque)                      \
-  X(U32, UInt32, "u32", 4, Opaque)                      \
-  X(U64, UInt64, "u64", 8, Opaque)                      \
-  X(F8E4M3, Float8_e4m3fn, "f8e4m3", 1, Opaque)         \
-  X(F8E5M2, Float8_e5m2, "f8e5m2", 1, Opaque)           \
-  X(Complex64, ComplexFloat, "complex64", 8, Opaque)    \
+#define FIRESTEEL_DTYPES(X)                          \
+  X(Bool, Bool, "bool", 1, Bool)                     \
+  X(U8, Byte, "u8", 1, Integer)                      \
+  X(I8, Char, "i8", 1, Integer)                      \
+  X(I16, Short, "i16", 2, Integer)                   \
+  X(I32, Int, "i32", 4, Integer)                     \
+  X(I64, Long, "i64", 8, Integer)                    \
+  X(F16, Half, "f16", 2, Float)                      \
+  X(BF16, BFloat16, "bf16", 2, Float)                \
+  X(F32, Float, "f32", 4, Float)                     \
+  X(F64, Double, "f64", 8, Float)                    \
+  X(U16, UInt16, "u16", 2, Opaque)                   \
+  X(U32, UInt32, "u32", 4, Opaque)                   \
+  X(U64, UInt64, "u64", 8, Opaque)                   \
+  X(F8E4M3, Float8_e4m3fn, "f8e4m3", 1, Opaque)      \
+  X(F8E5M2, Float8_e5m2, "f8e5m2", 1, Opaque)        \
+  X(Complex64, ComplexFloat, "complex64", 8, Opaque) \
   X(Complex128, ComplexDouble, "complex128", 16, Opaque)
 
 enum class DType : uint8_t {

@@ -36,7 +36,8 @@ struct Attribute;
 using Attributes = std::vector<Attribute>;
 using Subgraph = std::shared_ptr<Graph>;
 
-struct Attribute : std::variant<std::monostate, bool, Expr, double, std::string, DType, Value*, Attributes, Subgraph> {
+struct Attribute
+    : std::variant<std::monostate, bool, Expr, double, std::string, DType, Value*, Attributes, Subgraph> {
   using variant::variant;
   Attribute(int value) : variant(Expr(value)) {}
   Attribute(int64_t value) : variant(Expr(value)) {}

@@ -148,7 +148,8 @@ MemoryFormat suggested_format(const Layout& layout, Assumptions& assume) {
   Expr least = 0;
   for (int k = rank; k-- > 0;) {
     const int dim = order[k];
-    if (assume.same(layout.sizes[dim], 0) || assume.below(layout.strides[dim], least)) return MemoryFormat::Contiguous;
+    if (assume.same(layout.sizes[dim], 0) || assume.below(layout.strides[dim], least))
+      return MemoryFormat::Contiguous;
     // With every other size at one, the strides cannot tell the formats apart.
     if (dim == 0 && assume.same(least, layout.strides[1])) return MemoryFormat::Contiguous;
     least = layout.strides[dim] * layout.sizes[dim];
@@ -165,7 +166,8 @@ Sizes elementwise_strides(const Sizes& sizes, std::span<const Layout> operands, 
       return all([&](const Layout& operand) { return is_dense_in(operand, order, assume); });
     };
     if (all_dense_in(all_dims(rank))) return contiguous_strides(sizes);
-    if (rank == 4 && all_dense_in(channels_last_order(rank))) return strides_for(sizes, MemoryFormat::ChannelsLast);
+    if (rank == 4 && all_dense_in(channels_last_order(rank)))
+      return strides_for(sizes, MemoryFormat::ChannelsLast);
     if (is_dense(operands[0], assume) &&
         all([&](const Layout& operand) { return assume.same(operand.strides, operands[0].strides); })) {
       return operands[0].strides;

@@ -52,6 +52,8 @@ inline constexpr std::array kPrimitives = {
     PrimitiveInfo{"prim::attention", "vvvorb"},
 };
 
-constexpr const PrimitiveInfo& info(Primitive primitive) { return kPrimitives[static_cast<size_t>(primitive)]; }
+constexpr const PrimitiveInfo& info(Primitive primitive) {
+  return kPrimitives[static_cast<size_t>(primitive)];
+}
 
 }  // namespace firesteel

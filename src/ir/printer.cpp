@@ -17,14 +17,16 @@ class Printer {
     if (graph_.default_float != DType::F32) out_ << ' ' << graph_.default_float;
     if (!graph_.symbols.empty()) {
       write_list(out_ << '[', graph_.symbols, [&](const Expr& symbol) {
-        out_ << symbol << " = " << symbol.hint() << " in (" << symbol.range().low << ", " << symbol.range().high << ')';
+        out_ << symbol << " = " << symbol.hint() << " in (" << symbol.range().low << ", "
+             << symbol.range().high << ')';
       });
       out_ << ']';
     }
     write_list(out_ << '(', graph_.inputs, [&](const Value* input) { define(input); });
     out_ << ") {\n";
     for (const auto& node : graph_.nodes) print_node(*node);
-    write_list(out_ << indent_ << "  return ", graph_.outputs, [&](const Output& output) { print_output(output); });
+    write_list(out_ << indent_ << "  return ", graph_.outputs,
+               [&](const Output& output) { print_output(output); });
     out_ << '\n' << indent_ << '}';
   }
 
@@ -47,7 +49,8 @@ class Printer {
     if (!node.fallback_reason.empty()) out_ << " fallback(" << std::quoted(node.fallback_reason) << ')';
     if (!node.origin.op.empty()) out_ << " from(" << std::quoted(node.origin.op) << ')';
     if (const auto& source = node.origin.source) {
-      out_ << " at(" << std::quoted(source->file) << ", " << source->line << ", " << std::quoted(source->code) << ')';
+      out_ << " at(" << std::quoted(source->file) << ", " << source->line << ", " << std::quoted(source->code)
+           << ')';
     }
     out_ << '\n';
   }
@@ -62,7 +65,8 @@ class Printer {
     if (attribute.is<Value*>()) use(attribute.as<Value*>());
     if (attribute.is<Subgraph>()) Printer(out_, *attribute.as<Subgraph>(), indent_ + "  ").print();
     if (attribute.is<Attributes>()) {
-      write_list(out_ << '[', attribute.as<Attributes>(), [&](const Attribute& item) { print_attribute(item); });
+      write_list(out_ << '[', attribute.as<Attributes>(),
+                 [&](const Attribute& item) { print_attribute(item); });
       out_ << ']';
     }
   }

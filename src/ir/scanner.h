@@ -22,7 +22,8 @@ class Scanner {
   template <class... Parts>
   [[noreturn]] void error(const Parts&... what) const {
     const std::string_view read = text_.substr(0, text_.size() - rest_.size());
-    fail("line ", std::ranges::count(read, '\n') + 1, ", column ", read.size() - read.rfind('\n'), ": ", what...);
+    fail("line ", std::ranges::count(read, '\n') + 1, ", column ", read.size() - read.rfind('\n'), ": ",
+         what...);
   }
 
   char peek() {
@@ -91,7 +92,9 @@ class Scanner {
   }
 
  private:
-  std::string_view take(size_t length) { return std::exchange(rest_, rest_.substr(length)).substr(0, length); }
+  std::string_view take(size_t length) {
+    return std::exchange(rest_, rest_.substr(length)).substr(0, length);
+  }
 
   std::string_view text_;
   std::string_view rest_;

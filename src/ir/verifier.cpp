@@ -57,7 +57,8 @@ void verify_dtype(DType found, DType expected) {
 void verify_symbols(const Expr& expr, size_t rank, size_t index_tensors) {
   const bool stray = expr.any_atom([&](const Atom& atom) {
     const auto id = static_cast<size_t>(atom.id);
-    return (atom.kind == AtomKind::Index && id >= rank) || (atom.kind == AtomKind::Data && id >= index_tensors);
+    return (atom.kind == AtomKind::Index && id >= rank) ||
+           (atom.kind == AtomKind::Data && id >= index_tensors);
   });
   ensure(!stray, expr, " uses an index that does not exist");
 }
@@ -84,14 +85,16 @@ void verify_map(const Node& node) {
   ensure(accepts(op, dtype), info(op).name, " is not defined for ", dtype);
   for (size_t k = 0; k < operands.size(); ++k) {
     verify_sizes(operands[k]->type.sizes, result.sizes);
-    verify_dtype(operands[k]->type.dtype, scalar_class == ScalarClass::Select && k == 0 ? DType::Bool : dtype);
+    verify_dtype(operands[k]->type.dtype,
+                 scalar_class == ScalarClass::Select && k == 0 ? DType::Bool : dtype);
   }
   if (scalar_class == ScalarClass::Convert) return;
   verify_dtype(result.dtype, scalar_class == ScalarClass::Compare ? DType::Bool : dtype);
 }
 
 void verify_ranks(const Node& node, int rank) {
-  for (const Value* operand : node.operands()) ensure(operand->type.rank() == rank, "operands have rank ", rank);
+  for (const Value* operand : node.operands())
+    ensure(operand->type.rank() == rank, "operands have rank ", rank);
   ensure(node.result()->type.rank() == rank, "the result has rank ", rank);
   verify_dtype(node.result()->type.dtype, DType::F32);
 }
@@ -140,7 +143,8 @@ void verify_primitive(const Node& node) {
 }
 
 void verify_node(const Node& node, const std::unordered_set<const Value*>& defined) {
-  for (const Value* operand : node.operands()) ensure(defined.contains(operand), "an operand is not yet defined");
+  for (const Value* operand : node.operands())
+    ensure(defined.contains(operand), "an operand is not yet defined");
   size_t mutated = 0;
   for (const int position : node.mutated_args) {
     ensure(position < std::ssize(node.args), "it mutates an argument that it does not have");
@@ -167,7 +171,8 @@ void verify(const Graph& graph) {
   }
   for (const Output& output : graph.outputs) {
     ensure(defined.contains(output.value), "an output is not defined");
-    ensure(output.strides.size() == output.value->type.sizes.size(), "an output needs one stride for each size");
+    ensure(output.strides.size() == output.value->type.sizes.size(),
+           "an output needs one stride for each size");
     if (output.into_input == nullptr) continue;
     ensure(output.into_input->producer == nullptr, "an output can only be written into an input");
     verify_dtype(output.value->type.dtype, output.into_input->type.dtype);

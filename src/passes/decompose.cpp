@@ -6,7 +6,8 @@ namespace firesteel {
 namespace {
 
 void verify_results(const Node& node, const Tensors& results) {
-  ensure(results.size() == node.results.size(), "it has ", results.size(), " results, not ", node.results.size());
+  ensure(results.size() == node.results.size(), "it has ", results.size(), " results, not ",
+         node.results.size());
   for (size_t k = 0; k < results.size(); ++k) {
     const TensorType& declared = node.results[k]->type;
     ensure(results[k].dtype() == declared.dtype &&
@@ -34,7 +35,8 @@ Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
   std::vector<TensorType> types;
   for (const Value* result : node.results) types.push_back(result->type);
   Tensors results;
-  for (Value* result : call.graph().append(std::move(kept), std::move(types))->results) results.push_back(call.wrap(result));
+  for (Value* result : call.graph().append(std::move(kept), std::move(types))->results)
+    results.push_back(call.wrap(result));
   return results;
 }
 
@@ -44,14 +46,17 @@ Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
 // here, and the rewriter, which replaces them, is not used.
 void decompose(Graph& graph, PassContext& context) {
   std::vector<Value*> replacements(graph.value_count());
-  const auto lowered = [&](Value* value) { return replacements[value->id] ? replacements[value->id] : value; };
+  const auto lowered = [&](Value* value) {
+    return replacements[value->id] ? replacements[value->id] : value;
+  };
   const std::vector<std::unique_ptr<Node>> traced = std::exchange(graph.nodes, {});
   for (const auto& node : traced) {
     for (const Attribute& arg : node->args) {
       if (arg.is<Subgraph>()) decompose(*arg.as<Subgraph>(), context);
     }
     const std::string device = node->results.empty() ? "cpu" : node->result()->type.device;
-    Call call(Builder(graph, context.assume, {node->origin.source, node->op}, device), *node, context.capabilities, lowered);
+    Call call(Builder(graph, context.assume, {node->origin.source, node->op}, device), *node,
+              context.capabilities, lowered);
     try {
       const Tensors results = decompose_node(call, lowered);
       for (size_t k = 0; k < results.size(); ++k) replacements[node->results[k]->id] = results[k].value;

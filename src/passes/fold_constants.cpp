@@ -14,7 +14,9 @@ template <class T>
 std::optional<Number> compute(ScalarOp op, T a, T b) {
   // Unsigned arithmetic wraps, as tensors of integers do.
   using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  const auto arithmetic = [&](auto operation) { return static_cast<T>(operation(static_cast<Wrapping>(a), static_cast<Wrapping>(b))); };
+  const auto arithmetic = [&](auto operation) {
+    return static_cast<T>(operation(static_cast<Wrapping>(a), static_cast<Wrapping>(b)));
+  };
   switch (op) {
     case Equal: return int64_t{a == b};
     case NotEqual: return int64_t{a != b};
@@ -34,7 +36,8 @@ std::optional<Number> compute(ScalarOp op, T a, T b) {
 }
 
 /// Doubles have more than twice the precision of floats, so rounding twice is harmless here.
-Folded fold_numbers(ScalarOp op, const std::vector<Value*>& operands, const TensorType& type, Builder& builder) {
+Folded fold_numbers(ScalarOp op, const std::vector<Value*>& operands, const TensorType& type,
+                    Builder& builder) {
   const std::optional<Number> a = constant_of(operands.front());
   const std::optional<Number> b = constant_of(operands.back());
   if (!a || !b || operands.size() > 2) return std::nullopt;
@@ -78,22 +81,27 @@ std::optional<Expr> as_index_expr(const Value* value) {
   if (node == nullptr) return std::nullopt;
   const auto& expr = node->args[0].as<Expr>();
   constexpr int64_t kSmall = int64_t{1} << 28;
-  const bool small = std::abs(expr.constant() / 2) < kSmall &&
-                     std::ranges::all_of(expr.terms(), [](const Term& term) { return std::abs(term.coefficient / 2) < kSmall; });
+  const bool small =
+      std::abs(expr.constant() / 2) < kSmall &&
+      std::ranges::all_of(
+          expr.terms(), [](const Term& term) { return std::abs(term.coefficient / 2) < kSmall; });
   return small ? std::optional(expr) : std::nullopt;
 }
 
-Folded fold_indices(ScalarOp op, const std::vector<Value*>& operands, const TensorType& type, Builder& builder) {
+Folded fold_indices(ScalarOp op, const std::vector<Value*>& operands, const TensorType& type,
+                    Builder& builder) {
   const std::optional<Expr> a = as_index_expr(operands.front());
   const std::optional<Expr> b = as_index_expr(operands.back());
   if (!a || !b) return std::nullopt;
   const auto if_decided = [&](const Expr& condition) {
-    return condition.is_constant() ? Folded(builder.constant(condition.constant(), DType::Bool, type.sizes)) : std::nullopt;
+    return condition.is_constant() ? Folded(builder.constant(condition.constant(), DType::Bool, type.sizes))
+                                   : std::nullopt;
   };
   switch (op) {
     case Add: return builder.iota(*a + *b, type.sizes);
     case Sub: return builder.iota(*a - *b, type.sizes);
-    case Mul: return a->is_constant() || b->is_constant() ? Folded(builder.iota(*a * *b, type.sizes)) : std::nullopt;
+    case Mul:
+      return a->is_constant() || b->is_constant() ? Folded(builder.iota(*a * *b, type.sizes)) : std::nullopt;
     case Equal: return if_decided(equal(*a, *b));
     case NotEqual: return if_decided(1 - equal(*a, *b));
     case Less: return if_decided(less(*a, *b));
@@ -115,7 +123,8 @@ Folded fold_map(const Node& node, Builder& builder) {
 Folded fold_reindex(const Node& node, Builder& builder) {
   Access access = access_of(node);
   const TensorType& type = node.result()->type;
-  if (const std::optional<Number> number = constant_of(access.source); number && access.index_tensors.empty()) {
+  if (const std::optional<Number> number = constant_of(access.source);
+      number && access.index_tensors.empty()) {
     return builder.constant(*number, type.dtype, type.sizes);
   }
   Sizes known;
@@ -132,7 +141,8 @@ Folded fold_reindex(const Node& node, Builder& builder) {
   if (const std::optional<Expr> source = as_index_expr(access.source)) {
     return builder.iota(source->with_indices(access.index), type.sizes);
   }
-  return known.empty() ? std::nullopt : Folded(reindex(builder.wrap(access.source), type.sizes, access.index));
+  return known.empty() ? std::nullopt
+                       : Folded(reindex(builder.wrap(access.source), type.sizes, access.index));
 }
 
 Folded fold(const Node& node, Builder& builder) {
@@ -140,7 +150,8 @@ Folded fold(const Node& node, Builder& builder) {
     case Primitive::Map: return fold_map(node, builder);
     case Primitive::Reindex: return fold_reindex(node, builder);
     case Primitive::Check:
-      return constant_of(node.operand(0)) == Number(int64_t{1}) ? Folded(builder.wrap(node.operand(0))) : std::nullopt;
+      return constant_of(node.operand(0)) == Number(int64_t{1}) ? Folded(builder.wrap(node.operand(0)))
+                                                                : std::nullopt;
     default: return std::nullopt;
   }
 }

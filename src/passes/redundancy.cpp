@@ -19,7 +19,8 @@ struct HashNode {
 
 struct SameComputation {
   bool operator()(const Node* a, const Node* b) const {
-    return a->op == b->op && a->args == b->args && std::ranges::equal(a->results, b->results, {}, &Value::type, &Value::type);
+    return a->op == b->op && a->args == b->args &&
+           std::ranges::equal(a->results, b->results, {}, &Value::type, &Value::type);
   }
 };
 
@@ -40,7 +41,8 @@ void remove_dead_code(Graph& graph, PassContext& /*context*/) {
     for (const Output& output : scope.outputs) used[output.value->id] = true;
     for (size_t k = scope.nodes.size(); k-- > 0;) {
       std::unique_ptr<Node>& node = scope.nodes[k];
-      if (node->ordered || std::ranges::any_of(node->results, [&](const Value* result) { return used[result->id]; })) {
+      if (node->ordered ||
+          std::ranges::any_of(node->results, [&](const Value* result) { return used[result->id]; })) {
         for (const Value* operand : node->operands()) used[operand->id] = true;
       } else {
         node.reset();
@@ -54,7 +56,8 @@ void merge_common_subexpressions(Graph& graph, PassContext& context) {
   std::unordered_map<const Graph*, std::unordered_set<const Node*, HashNode, SameComputation>> seen;
   rewrite(graph, context, [&](Node& node, Builder& builder) {
     // Each Empty is about to be filled in its own way, and sharing one would force a copy.
-    if (node.ordered || node.results.empty() || node.primitive == Primitive::Empty) return std::vector<Value*>();
+    if (node.ordered || node.results.empty() || node.primitive == Primitive::Empty)
+      return std::vector<Value*>();
     const auto [first, is_new] = seen[&builder.graph()].insert(&node);
     return is_new ? std::vector<Value*>() : (*first)->results;
   });

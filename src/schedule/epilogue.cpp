@@ -25,7 +25,9 @@ std::optional<Layout> as_bijection(const Definition& consumer, int result, const
   const Sizes index = indices_over(consumer.extents);
   for (const Expr& each : index) walk.strides.push_back(address->slope(each).value_or(0));
   if (walk.address(index) != *address) return std::nullopt;
-  return same_strides(walk.sizes, walk.strides, dense_strides(walk.sizes, memory_order(walk))) ? std::optional(walk) : std::nullopt;
+  return same_strides(walk.sizes, walk.strides, dense_strides(walk.sizes, memory_order(walk)))
+             ? std::optional(walk)
+             : std::nullopt;
 }
 
 bool runs_along(const Stage& stage, const Sizes& binding, const Expr& column) {

@@ -9,7 +9,8 @@ namespace firesteel {
 namespace {
 
 const Definition* find_producer(std::span<const Definition> members, int buffer) {
-  const auto found = std::ranges::find_if(members, [&](const Definition& member) { return member.stage.buffer == buffer; });
+  const auto found =
+      std::ranges::find_if(members, [&](const Definition& member) { return member.stage.buffer == buffer; });
   return found == members.end() ? nullptr : &*found;
 }
 
@@ -18,11 +19,14 @@ bool stays_in_row(const Definition& consumer, std::span<const Definition> member
   const RowBinding binding(consumer, rows);
   for (size_t k = 0; k < consumer.stage.body.size(); ++k) {
     const Instruction& load = consumer.stage.body[k];
-    const Definition* producer = load.kind == Instruction::Kind::Load ? find_producer(members, load.target) : nullptr;
+    const Definition* producer =
+        load.kind == Instruction::Kind::Load ? find_producer(members, load.target) : nullptr;
     if (producer == nullptr) continue;
     if (!consumer.load_indices[k]) return false;
     const Expr place = binding.place_of(*consumer.load_indices[k], *producer);
-    if (!provably_non_negative(place) || !provably_non_negative(floordiv(producer->parallel_count(), rows) - 1 - place)) return false;
+    if (!provably_non_negative(place) ||
+        !provably_non_negative(floordiv(producer->parallel_count(), rows) - 1 - place))
+      return false;
   }
   return true;
 }
@@ -31,7 +35,8 @@ bool stays_in_row(const Definition& consumer, std::span<const Definition> member
 std::optional<Dims> order_by_reduction(const Definition& consumer, std::span<const Definition> members) {
   const Sizes indices = indices_over(consumer.extents);
   for (const Instruction& load : consumer.stage.body) {
-    const Definition* producer = load.kind == Instruction::Kind::Load ? find_producer(members, load.target) : nullptr;
+    const Definition* producer =
+        load.kind == Instruction::Kind::Load ? find_producer(members, load.target) : nullptr;
     if (producer == nullptr || producer->stage.form != Stage::Form::Reduce) continue;
     Dims order = consumer.order;
     std::ranges::stable_partition(order, [&](int dim) { return load.expr.uses(indices[dim]); });
@@ -41,7 +46,8 @@ std::optional<Dims> order_by_reduction(const Definition& consumer, std::span<con
 }
 
 bool can_share_rows(const Definition& definition) {
-  return !definition.is_plain_copy && (definition.stage.form == Stage::Form::Map || definition.stage.form == Stage::Form::Reduce);
+  return !definition.is_plain_copy &&
+         (definition.stage.form == Stage::Form::Map || definition.stage.form == Stage::Form::Reduce);
 }
 
 /// Few rows leave threads idle, which matters only if there is work enough to share.
@@ -52,7 +58,8 @@ bool is_worthwhile(const Task& group, const Definition& joiner, const Expr& rows
   size_t instructions = joiner.stage.body.size();
   bool loses_parallelism = false;
   const auto weigh = [&](const Definition& definition) {
-    loses_parallelism |= definition.parallel_count() != rows && product(definition.extents).hint() > kLittleWork;
+    loses_parallelism |=
+        definition.parallel_count() != rows && product(definition.extents).hint() > kLittleWork;
   };
   weigh(joiner);
   for (const Definition& member : group.definitions) {
@@ -87,7 +94,8 @@ bool try_join(Task& group, Definition& joiner) {
 
 class Fuser {
  public:
-  explicit Fuser(Plan& plan) : plan_(plan), readers_(plan.buffers.size()), writer_(plan.buffers.size(), kNone) {
+  explicit Fuser(Plan& plan)
+      : plan_(plan), readers_(plan.buffers.size()), writer_(plan.buffers.size(), kNone) {
     for (const Task& task : plan.tasks) {
       std::vector<int> reads = task.reads();
       std::ranges::sort(reads);
@@ -100,7 +108,8 @@ class Fuser {
   void run() {
     for (Task& task : std::exchange(plan_.tasks, {})) {
       if (task.contraction) {
-        ensure(attach_epilogue(task, task.definitions[0], task.tile, plan_.buffers), describe(task.origin), ": its result cannot be stored");
+        ensure(attach_epilogue(task, task.definitions[0], task.tile, plan_.buffers), describe(task.origin),
+               ": its result cannot be stored");
       } else if (!task.call && can_share_rows(task.definitions[0])) {
         if (!become_epilogue(task) && join_rows(task)) continue;
       }
@@ -142,7 +151,8 @@ class Fuser {
     const int last = static_cast<int>(plan_.tasks.size()) - 1;
     const auto shares_large_input = [&] {
       return std::ranges::any_of(plan_.tasks[last].reads(), [&](int buffer) {
-        return plan_.buffers[buffer].type.numel() == product(joiner.extents) && std::ranges::count(reads, buffer) != 0;
+        return plan_.buffers[buffer].type.numel() == product(joiner.extents) &&
+               std::ranges::count(reads, buffer) != 0;
       });
     };
     for (const int candidate : {dependency, last > dependency && shares_large_input() ? last : kNone}) {

@@ -35,7 +35,8 @@ class Merger {
       if (task.definitions.empty() || !task.definitions[0].is_plain_copy) continue;
       const int source = find(task.reads()[0]);
       const int target = find(task.writes()[0]);
-      if (is_write_back(position) ? source == target || can_compute_into(source, target) : can_take_over(source, target, position)) {
+      if (is_write_back(position) ? source == target || can_compute_into(source, target)
+                                  : can_take_over(source, target, position)) {
         is_write_back(position) ? merge(target, source) : merge(source, target);
         dropped[position] = true;
       }
@@ -76,25 +77,32 @@ class Merger {
     const Storage& from = storages_[source];
     const Storage& to = storages_[target];
     if (from.last_use > position || from.is_result) return false;
-    return !is_input(source) || (from.is_overwritten && !to.is_result && (to.written_into == kNone || to.written_into == source));
+    return !is_input(source) ||
+           (from.is_overwritten && !to.is_result && (to.written_into == kNone || to.written_into == source));
   }
 
   /// The input's old contents are dead by the time the new ones are first written.
   bool can_compute_into(int source, int input) {
     const int first = storages_[source].first_write;
-    if (is_input(source) || first >= std::ssize(plan_.tasks) || storages_[input].last_use > first) return false;
+    if (is_input(source) || first >= std::ssize(plan_.tasks) || storages_[input].last_use > first)
+      return false;
     const Task& task = plan_.tasks[first];
     if (task.call) return false;
     if (storages_[input].last_use < first) return true;
     // Within one task, each element must be read only where it is written, and before that.
     const auto is_this_input = [&](int buffer) { return find(buffer) == input; };
-    if (task.contraction && std::ranges::any_of(task.contraction->operands, is_this_input, &View::buffer)) return false;
-    const auto writer = std::ranges::find_if(task.definitions, [&](const Definition& each) { return find(each.stage.buffer) == source; });
-    if (writer->stage.form != Stage::Form::Map || std::ranges::any_of(task.writes(), is_this_input)) return false;
+    if (task.contraction && std::ranges::any_of(task.contraction->operands, is_this_input, &View::buffer))
+      return false;
+    const auto writer = std::ranges::find_if(
+        task.definitions, [&](const Definition& each) { return find(each.stage.buffer) == source; });
+    if (writer->stage.form != Stage::Form::Map || std::ranges::any_of(task.writes(), is_this_input))
+      return false;
     for (auto reader = task.definitions.begin(); reader != task.definitions.end(); ++reader) {
       for (const Instruction& load : reader->stage.body) {
         if (load.kind != Instruction::Kind::Load || !is_this_input(load.target)) continue;
-        if (reader > writer || reader->extents != writer->extents || reader->order != writer->order || load.expr != writer->stage.offset) return false;
+        if (reader > writer || reader->extents != writer->extents || reader->order != writer->order ||
+            load.expr != writer->stage.offset)
+          return false;
       }
     }
     return true;
@@ -108,7 +116,8 @@ class Merger {
       }
     }
     if (task.contraction || task.call) {
-      for (View& operand : task.contraction ? task.contraction->operands : task.call->operands) operand.buffer = find(operand.buffer);
+      for (View& operand : task.contraction ? task.contraction->operands : task.call->operands)
+        operand.buffer = find(operand.buffer);
     }
     for (int& buffer : task.mutated) buffer = find(buffer);
   }

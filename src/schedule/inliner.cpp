@@ -16,16 +16,24 @@ int Inliner::logic(ScalarOp op, std::vector<int> operands) {
   return add({.kind = Kind::Map, .dtype = DType::Bool, .op = op, .operands = std::move(operands)});
 }
 
-int Inliner::both(int a, int b) { return a == kNone || b == kNone ? std::max(a, b) : logic(ScalarOp::And, {a, b}); }
+int Inliner::both(int a, int b) {
+  return a == kNone || b == kNone ? std::max(a, b) : logic(ScalarOp::And, {a, b});
+}
 
 void Inliner::credit(const Origin& origin) {
-  const auto same = [&](const Origin& other) { return other.source == origin.source && other.op == origin.op; };
+  const auto same = [&](const Origin& other) {
+    return other.source == origin.source && other.op == origin.op;
+  };
   if (std::ranges::none_of(definition_.origins, same)) definition_.origins.push_back(origin);
 }
 
 int Inliner::load(const View& view, const Sizes& index, int mask) {
   const TensorType& type = buffers_[view.buffer].type;
-  const int loaded = add({.kind = Kind::Load, .dtype = type.dtype, .mask = mask, .target = view.buffer, .expr = view.address(index)});
+  const int loaded = add({.kind = Kind::Load,
+                          .dtype = type.dtype,
+                          .mask = mask,
+                          .target = view.buffer,
+                          .expr = view.address(index)});
   if (static_cast<const Layout&>(view) == type) definition_.load_indices[loaded] = index;
   return loaded;
 }
@@ -61,19 +69,24 @@ int Inliner::compute(const Node& node, const Sizes& index, int mask) {
   switch (node.primitive) {
     case Primitive::Empty:
     case Primitive::Constant:
-      return add({.kind = Kind::Constant, .dtype = dtype, .number = constant_of(node.result()).value_or(convert(0.0, dtype))});
+      return add({.kind = Kind::Constant,
+                  .dtype = dtype,
+                  .number = constant_of(node.result()).value_or(convert(0.0, dtype))});
     case Primitive::Iota:
       return add({.kind = Kind::Index, .dtype = dtype, .expr = node.args[0].as<Expr>().with_indices(index)});
     case Primitive::Map: {
       std::vector<int> operands;
       for (const Value* operand : node.operands()) operands.push_back(element(operand, index, mask));
-      return add({.kind = Kind::Map, .dtype = dtype, .op = scalar_op_of(node), .operands = std::move(operands)});
+      return add(
+          {.kind = Kind::Map, .dtype = dtype, .op = scalar_op_of(node), .operands = std::move(operands)});
     }
     case Primitive::Check: {
       const int condition = element(node.operand(0), index, mask);
-      definition_.failures.push_back({node.args[1].as<std::string>(), concat(node.args[2].as<std::string>(), ", in ", describe(node))});
+      definition_.failures.push_back(
+          {node.args[1].as<std::string>(), concat(node.args[2].as<std::string>(), ", in ", describe(node))});
       const int failure = static_cast<int>(definition_.failures.size()) - 1;
-      return add({.kind = Kind::Check, .dtype = dtype, .operands = {condition}, .mask = mask, .target = failure});
+      return add(
+          {.kind = Kind::Check, .dtype = dtype, .operands = {condition}, .mask = mask, .target = failure});
     }
     case Primitive::Reindex: {
       const Access access = access_of(node);
@@ -88,7 +101,8 @@ int Inliner::choose(const Node& piecewise, const Sizes& index, int mask) {
   std::vector<std::pair<int, int>> cases;  // condition, value
   for (const Access& piece : pieces_of(piecewise)) {
     const Sizes conditions = with_indices(piece.conditions, index);
-    if (std::ranges::any_of(conditions, [](const Expr& expr) { return provably_non_negative(-expr - 1); })) continue;
+    if (std::ranges::any_of(conditions, [](const Expr& expr) { return provably_non_negative(-expr - 1); }))
+      continue;
     int applies = kNone;
     for (const Expr& condition : conditions) {
       if (provably_non_negative(condition)) continue;
@@ -100,7 +114,9 @@ int Inliner::choose(const Node& piecewise, const Sizes& index, int mask) {
   }
   int result = cases.back().second;
   for (size_t k = cases.size() - 1; k-- > 0;) {
-    result = add({.kind = Kind::Map, .dtype = piecewise.result()->type.dtype, .op = ScalarOp::Where,
+    result = add({.kind = Kind::Map,
+                  .dtype = piecewise.result()->type.dtype,
+                  .op = ScalarOp::Where,
                   .operands = {cases[k].first, cases[k].second, result}});
   }
   return result;

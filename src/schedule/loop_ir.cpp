@@ -49,7 +49,8 @@ void print_size_ranges(std::ostream& out, Kernel kernel) {
     collect(trip_count(stage.loops) * trip_count(stage.folded));
     stage.for_each_expr(collect);
   }
-  for (const auto& [id, range] : ranges) out << " s" << id << " in (" << range.low << ", " << range.high << ')';
+  for (const auto& [id, range] : ranges)
+    out << " s" << id << " in (" << range.low << ", " << range.high << ')';
 }
 
 }  // namespace
@@ -80,7 +81,8 @@ std::ostream& operator<<(std::ostream& out, const Kernel& kernel) {
   static constexpr std::array kRoles = {"read", "written", "local", "tile"};
   out << (kernel.is_epilogue ? "epilogue(" : "kernel(");
   write_list(out, kernel.buffers, [&](const KernelBuffer& buffer) {
-    out << 'b' << &buffer - kernel.buffers.data() << ": " << kRoles[static_cast<size_t>(buffer.role)] << ' ' << buffer.dtype;
+    out << 'b' << &buffer - kernel.buffers.data() << ": " << kRoles[static_cast<size_t>(buffer.role)] << ' '
+        << buffer.dtype;
     if (buffer.role == KernelBuffer::Role::Local) out << '[' << buffer.size << ']';
   });
   print_size_ranges(out << ") rows " << kernel.rows, kernel);

@@ -14,7 +14,9 @@ std::optional<Expr> find_cut(std::span<Stage> stages, const Expr& loop) {
     if (atom.kind != AtomKind::FloorDiv) return false;
     const Expr slope = atom.left.slope(loop).value_or(0);
     const std::optional<Expr> inner = divide_exactly(atom.right, slope.hint() < 0 ? -slope : slope);
-    if (!inner || *inner == 1 || inner->uses(AtomKind::Index) || divide_exactly(extent_of(loop), *inner).value_or(1) == 1) return false;
+    if (!inner || *inner == 1 || inner->uses(AtomKind::Index) ||
+        divide_exactly(extent_of(loop), *inner).value_or(1) == 1)
+      return false;
     cut = inner;
     return true;
   };
@@ -32,7 +34,8 @@ bool cut_one_loop(std::span<Stage> stages, Sizes& loops, int& next_id) {
     if (!cut) continue;
     const Expr outer = Expr::index(next_id++, floordiv(extent_of(*loop), *cut));
     const Expr inner = Expr::index(next_id++, *cut);
-    for (Stage& stage : stages) stage.for_each_expr([&](Expr& expr) { expr = expr.with(*loop, outer * *cut + inner); });
+    for (Stage& stage : stages)
+      stage.for_each_expr([&](Expr& expr) { expr = expr.with(*loop, outer * *cut + inner); });
     *loop = inner;
     loops.insert(loop, outer);
     return true;
@@ -45,7 +48,8 @@ void cut_loops(Kernel& kernel) {
   for (bool changed = true; changed;) {
     changed = cut_one_loop(kernel.stages, kernel.rows, next_id);
     for (Stage& stage : kernel.stages) {
-      for (Sizes* loops : {&stage.loops, &stage.folded}) changed |= cut_one_loop(std::span(&stage, 1), *loops, next_id);
+      for (Sizes* loops : {&stage.loops, &stage.folded})
+        changed |= cut_one_loop(std::span(&stage, 1), *loops, next_id);
     }
   }
 }
@@ -54,7 +58,8 @@ Sizes unless_trivial(const Expr& loop) { return loop.is_constant() ? Sizes() : S
 
 class KernelBuilder {
  public:
-  KernelBuilder(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local, Launch& launch)
+  KernelBuilder(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local,
+                Launch& launch)
       : task_(task), buffers_(buffers), is_local_(is_local), launch_(launch) {}
 
   Kernel build() && {
@@ -87,7 +92,8 @@ class KernelBuilder {
     for (size_t k = 0; k < stage.body.size(); ++k) {
       Instruction& load = stage.body[k];
       if (load.kind != Instruction::Kind::Load || !is_local_(load.target)) continue;
-      const auto producer = std::ranges::find_if(task_.definitions, [&](const Definition& each) { return each.stage.buffer == load.target; });
+      const auto producer = std::ranges::find_if(
+          task_.definitions, [&](const Definition& each) { return each.stage.buffer == load.target; });
       load.expr = binding.place_of(*definition.load_indices[k], *producer);
     }
   }
@@ -96,13 +102,15 @@ class KernelBuilder {
     const auto found = std::ranges::find(launch_.buffers, buffer);
     if (found != launch_.buffers.end()) return static_cast<int>(found - launch_.buffers.begin());
     launch_.buffers.push_back(buffer);
-    kernel_.buffers.push_back({buffers_[buffer].type.dtype, buffer == task_.tile ? KernelBuffer::Role::Tile : KernelBuffer::Role::Read});
+    kernel_.buffers.push_back({buffers_[buffer].type.dtype,
+                               buffer == task_.tile ? KernelBuffer::Role::Tile : KernelBuffer::Role::Read});
     return static_cast<int>(kernel_.buffers.size()) - 1;
   }
 
   void number_buffers(Stage& stage, const Definition& definition) {
     for (Instruction& instruction : stage.body) {
-      if (instruction.kind == Instruction::Kind::Check) instruction.target += static_cast<int>(launch_.failures.size());
+      if (instruction.kind == Instruction::Kind::Check)
+        instruction.target += static_cast<int>(launch_.failures.size());
       if (instruction.kind != Instruction::Kind::Load) continue;
       if (instruction.target == task_.tile) instruction.expr = 0;
       instruction.target = number_of(instruction.target);
@@ -124,7 +132,8 @@ class KernelBuilder {
 
 }  // namespace
 
-Kernel build_kernel(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local, Launch& launch) {
+Kernel build_kernel(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local,
+                    Launch& launch) {
   return KernelBuilder(task, buffers, is_local, launch).build();
 }
 

@@ -10,7 +10,9 @@ namespace {
 /// How far each index moves an address, at the traced sizes.
 std::vector<int64_t> steps_of(const Expr& address, size_t rank) {
   const auto at = [&](int moved) {
-    return address.evaluate([&](const Atom& atom) { return atom.kind == AtomKind::Index ? int64_t{atom.id == moved} : atom.hint; });
+    return address.evaluate([&](const Atom& atom) {
+      return atom.kind == AtomKind::Index ? int64_t{atom.id == moved} : atom.hint;
+    });
   };
   std::vector<int64_t> steps;
   const int64_t origin = at(kNone);
@@ -66,7 +68,8 @@ class Lowerer {
       if (load.kind != Instruction::Kind::Load) continue;
       std::vector<int64_t> steps = steps_of(load.expr, definition.extents.size());
       std::pair<int64_t, bool> rank{1, plan_.buffers[load.target].home != Buffer::Home::Input};
-      for (size_t dim = 0; dim < steps.size(); ++dim) rank.first *= steps[dim] != 0 ? definition.extents[dim].hint() : 1;
+      for (size_t dim = 0; dim < steps.size(); ++dim)
+        rank.first *= steps[dim] != 0 ? definition.extents[dim].hint() : 1;
       if (rank > best_rank) std::tie(best_rank, best) = std::pair(rank, std::move(steps));
     }
     if (best.empty()) return dims;
@@ -93,11 +96,13 @@ class Lowerer {
     definition.order = memory_order(target);
     std::erase_if(definition.order, [&](int dim) { return std::ranges::count(definition.folded, dim) != 0; });
     const Instruction& first = stage.body.front();
-    definition.is_plain_copy = stage.form == Stage::Form::Map && stage.body.size() == 1 && first.kind == Instruction::Kind::Load &&
-                               first.expr == stage.offset && plan_.buffers[first.target].type.numel() == target.numel();
+    definition.is_plain_copy = stage.form == Stage::Form::Map && stage.body.size() == 1 &&
+                               first.kind == Instruction::Kind::Load && first.expr == stage.offset &&
+                               plan_.buffers[first.target].type.numel() == target.numel();
   }
 
-  View store(Definition definition, const TensorType& type, std::optional<Sizes> strides, LayoutNeed need = LayoutNeed::None) {
+  View store(Definition definition, const TensorType& type, std::optional<Sizes> strides,
+             LayoutNeed need = LayoutNeed::None) {
     if (!strides) {
       strides = dense_strides(type.sizes, follow_loads(definition, all_dims(type.rank())));
       if (!meets({type.sizes, *strides, 0}, need)) strides = contiguous_strides(type.sizes);
@@ -169,8 +174,10 @@ class Lowerer {
     Definition definition = elements_of(node.operand(1));
     definition.stage.form = reduces ? Stage::Form::Reduce : Stage::Form::Scan;
     definition.stage.combiner = combiner_of(node);
-    definition.folded.assign(definition.order.begin() + type.rank() - (reduces ? 0 : 1), definition.order.end());
-    if (!finds_position(definition.stage.combiner)) definition.folded = follow_loads(definition, definition.folded);
+    definition.folded.assign(definition.order.begin() + type.rank() - (reduces ? 0 : 1),
+                             definition.order.end());
+    if (!finds_position(definition.stage.combiner))
+      definition.folded = follow_loads(definition, definition.folded);
     Inliner(definition, placements_, plan_.buffers).credit(node.origin);
     return store(std::move(definition), type, choices_[node.result()->id].strides);
   }
@@ -180,12 +187,14 @@ class Lowerer {
     std::optional<Sizes> strides = choices_[node.result()->id].strides;
     const bool starts_empty = made_by(access.source, Primitive::Empty) != nullptr;
     if (!strides && starts_empty) strides = access.source->type.strides;
-    const View target = starts_empty ? new_buffer(node.result()->type, *strides) : copy_of(access.source, strides);
+    const View target =
+        starts_empty ? new_buffer(node.result()->type, *strides) : copy_of(access.source, strides);
 
     const Value* updates = node.operand(2);
     if (updates->type.numel() == 0) return target;
-    Definition definition{.stage = {.form = Stage::Form::Scatter, .combiner = combiner_of(node), .buffer = target.buffer},
-                          .extents = updates->type.sizes};
+    Definition definition{
+        .stage = {.form = Stage::Form::Scatter, .combiner = combiner_of(node), .buffer = target.buffer},
+        .extents = updates->type.sizes};
     Inliner inliner(definition, placements_, plan_.buffers);
     inliner.credit(node.origin);
     const Sizes index = indices_over(definition.extents);
@@ -194,7 +203,8 @@ class Lowerer {
     // Indices from data may repeat, so only dimensions that keep updates apart run in parallel.
     const std::vector<int64_t> steps = steps_of(definition.stage.offset, index.size());
     for (const int dim : all_dims(updates->type.rank())) {
-      const bool separates = access.index_tensors.empty() || std::ranges::count(access.index, index[dim]) != 0;
+      const bool separates =
+          access.index_tensors.empty() || std::ranges::count(access.index, index[dim]) != 0;
       (separates ? definition.order : definition.folded).push_back(dim);
     }
     std::ranges::stable_sort(definition.order, std::greater(), [&](int dim) { return steps[dim]; });
@@ -204,7 +214,8 @@ class Lowerer {
 
   View lower_contraction(const Node& node) {
     const TensorType& type = node.result()->type;
-    const Sizes strides = node.primitive == Primitive::Attention ? dense_strides(type.sizes, {0, 2, 1, 3}) : type.strides;
+    const Sizes strides =
+        node.primitive == Primitive::Attention ? dense_strides(type.sizes, {0, 2, 1, 3}) : type.strides;
     if (type.numel() == 0) return new_buffer(type, strides);
     Contraction contraction{.kind = node.primitive, .result_sizes = type.sizes};
     for (size_t k = 0; k < node.args.size(); ++k) {
@@ -221,7 +232,10 @@ class Lowerer {
     epilogue.stage.value = Inliner(epilogue, placements_, plan_.buffers).load(tile, indices_over(type.sizes));
     direct_to(epilogue, target);
     epilogue.is_plain_copy = false;
-    plan_.tasks.push_back({.definitions = {std::move(epilogue)}, .contraction = std::move(contraction), .tile = tile.buffer, .origin = node.origin});
+    plan_.tasks.push_back({.definitions = {std::move(epilogue)},
+                           .contraction = std::move(contraction),
+                           .tile = tile.buffer,
+                           .origin = node.origin});
     return target;
   }
 
@@ -234,7 +248,8 @@ class Lowerer {
       const bool mutates = std::ranges::count(node.mutated_args, position) != 0;
       for (const Value* operand : node.args[position].values()) {
         const Sizes& strides = operand->type.strides;
-        call.operands.push_back(mutates ? updated.emplace_back(copy_of(operand, strides)) : view_with_strides(operand, strides));
+        call.operands.push_back(mutates ? updated.emplace_back(copy_of(operand, strides))
+                                        : view_with_strides(operand, strides));
         if (mutates) task.mutated.push_back(updated.back().buffer);
       }
     }
@@ -244,7 +259,8 @@ class Lowerer {
     const size_t returned = node.results.size() - updated.size();
     for (size_t k = 0; k < node.results.size(); ++k) {
       const Value* result = node.results[k];
-      placements_[result->id] = k < returned ? new_buffer(result->type, result->type.strides) : updated[k - returned];
+      placements_[result->id] =
+          k < returned ? new_buffer(result->type, result->type.strides) : updated[k - returned];
       if (k < returned) call.results.push_back(placements_[result->id]->buffer);
     }
     task.call = std::move(call);
@@ -258,7 +274,8 @@ class Lowerer {
     for (const Output& output : graph_.outputs) {
       View view = *placements_[output.value->id];
       const Buffer& buffer = plan_.buffers[view.buffer];
-      const bool usable = !taken[view.buffer] && buffer.home != Buffer::Home::Input && static_cast<Layout&>(view) == buffer.type &&
+      const bool usable = !taken[view.buffer] && buffer.home != Buffer::Home::Input &&
+                          static_cast<Layout&>(view) == buffer.type &&
                           same_strides(view.sizes, view.strides, output.strides);
       if (!usable) view = copy_of(output.value, output.strides);
       taken[view.buffer] = true;

@@ -9,7 +9,9 @@ namespace {
 
 bool is_contraction(const Node& node) { return node.primitive >= Primitive::Matmul; }
 
-bool can_inline(const Node& node) { return node.primitive >= Primitive::Empty && node.primitive <= Primitive::Piecewise; }
+bool can_inline(const Node& node) {
+  return node.primitive >= Primitive::Empty && node.primitive <= Primitive::Piecewise;
+}
 
 double elements(const Value* value) { return std::max(1.0, static_cast<double>(value->type.numel().hint())); }
 
@@ -26,7 +28,10 @@ struct Cost {
 class Chooser {
  public:
   explicit Chooser(const Graph& graph)
-      : graph_(graph), choices_(graph.value_count()), uses_(graph.value_count()), costs_(graph.value_count()) {}
+      : graph_(graph),
+        choices_(graph.value_count()),
+        uses_(graph.value_count()),
+        costs_(graph.value_count()) {}
 
   std::vector<Materialization> choose() && {
     for (const Output& output : graph_.outputs) {
@@ -62,7 +67,8 @@ class Chooser {
   void note_access(const Access& access, const Value* result, int context, bool shared) {
     const bool repeats = elements(result) > elements(access.source) * 1.01 || !access.index_tensors.empty();
     // The parts of a concatenation are smaller than the result, yet read once.
-    const bool is_part = made_by(result, Primitive::Piecewise) && access.source->type.rank() == result->type.rank();
+    const bool is_part =
+        made_by(result, Primitive::Piecewise) && access.source->type.rank() == result->type.rank();
     use(access.source, shared || (repeats && !is_part) ? kShared : new_context());
     for (const Value* tensor : access.index_tensors) use(tensor, context);
   }
@@ -80,7 +86,8 @@ class Chooser {
       const Access access = access_of(node);
       // A view is never worth storing for its own sake: its source is.
       note_access(access, result, context, shared && as_view(result));
-      if (choice.need != LayoutNeed::None && elements(result) > elements(access.source)) choices_[access.source->id].stored = true;
+      if (choice.need != LayoutNeed::None && elements(result) > elements(access.source))
+        choices_[access.source->id].stored = true;
     } else {
       for (const Value* operand : node.operands()) use(operand, context);
     }
@@ -95,7 +102,8 @@ class Chooser {
       Materialization& choice = choices_[operands[k]->id];
       if (is_contraction(node)) choice.need = std::max(choice.need, need_of_operand(node, k));
       // A chain of updates starts in the layout in which it has to end.
-      if (is_base && !choice.strides && made_by(operands[k], Primitive::Scatter)) choice.strides = choices_[node.result()->id].strides;
+      if (is_base && !choice.strides && made_by(operands[k], Primitive::Scatter))
+        choice.strides = choices_[node.result()->id].strides;
     }
   }
 
@@ -118,7 +126,8 @@ class Chooser {
 
   void decide(const Node& node) {
     if (!can_inline(node)) {
-      for (const Value* result : node.results) costs_[result->id] = {.loads = 1, .follows_contraction = is_contraction(node)};
+      for (const Value* result : node.results)
+        costs_[result->id] = {.loads = 1, .follows_contraction = is_contraction(node)};
       return;
     }
     // Bounds the depth of inlining and the size of a loop body.
@@ -126,7 +135,8 @@ class Chooser {
     const Value* result = node.result();
     Materialization& choice = choices_[result->id];
     const Cost cost = cost_of(node);
-    const bool worth_storing = (uses_[result->id].context == kShared && !cost.is_cheap()) || cost.operations > kMaxOperations;
+    const bool worth_storing =
+        (uses_[result->id].context == kShared && !cost.is_cheap()) || cost.operations > kMaxOperations;
     choice.stored |= worth_storing && !as_view(result);
     costs_[result->id] = choice.stored || choice.need != LayoutNeed::None ? Cost{.loads = 1} : cost;
   }
@@ -156,7 +166,8 @@ bool meets(const Layout& layout, LayoutNeed need) {
   switch (need) {
     case LayoutNeed::UnitStrideInMatrix: return is_unit(1) || is_unit(2);
     case LayoutNeed::UnitStrideLast: return is_unit(1);
-    case LayoutNeed::Contiguous: return same_strides(layout.sizes, layout.strides, contiguous_strides(layout.sizes));
+    case LayoutNeed::Contiguous:
+      return same_strides(layout.sizes, layout.strides, contiguous_strides(layout.sizes));
     default: return true;
   }
 }

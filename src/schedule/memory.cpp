@@ -33,7 +33,9 @@ class Slots {
   /// The tightest free slot, else the largest, which then grows. Ties go to the one last used,
   /// which is likeliest to be in cache.
   int take(const Expr& bytes) {
-    const auto misfit = [&](int slot) { return std::pair(capacity_[slot] < bytes.hint(), std::abs(capacity_[slot] - bytes.hint())); };
+    const auto misfit = [&](int slot) {
+      return std::pair(capacity_[slot] < bytes.hint(), std::abs(capacity_[slot] - bytes.hint()));
+    };
     const auto best = std::ranges::min_element(free_, {}, misfit);
     int slot = static_cast<int>(slots_.size());
     // A small buffer that holds a large slot would make the next large buffer add another.
@@ -88,7 +90,8 @@ void plan_memory(Program& program) {
     for (const int id : touched) {
       Buffer& buffer = buffers[id];
       if (buffer.home == Home::Tensor && !exists[id]) step.allocate_before.push_back(id);
-      if (buffer.home == Home::Unused) buffer = {buffer.type, Home::Slot, slots.take(buffer.type.span() * byte_size(buffer.type.dtype))};
+      if (buffer.home == Home::Unused)
+        buffer = {buffer.type, Home::Slot, slots.take(buffer.type.span() * byte_size(buffer.type.dtype))};
       exists[id] = true;
     }
     for (const int id : touched) {

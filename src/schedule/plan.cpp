@@ -15,10 +15,12 @@ std::vector<int> Definition::reads() const {
 
 std::vector<int> Task::reads() const {
   std::vector<int> buffers;
-  for (const Definition& definition : definitions) std::ranges::copy(definition.reads(), std::back_inserter(buffers));
+  for (const Definition& definition : definitions)
+    std::ranges::copy(definition.reads(), std::back_inserter(buffers));
   std::erase(buffers, tile);
   if (contraction || call) {
-    for (const View& operand : contraction ? contraction->operands : call->operands) buffers.push_back(operand.buffer);
+    for (const View& operand : contraction ? contraction->operands : call->operands)
+      buffers.push_back(operand.buffer);
   }
   return buffers;
 }

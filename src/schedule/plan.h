@@ -27,7 +27,7 @@ struct Task {
   std::vector<Definition> definitions;
   Expr rows = 1;  // of fused definitions; each has a multiple of this many parallel elements
   std::optional<Contraction> contraction;
-  int tile = kNone;   // the buffer that stands for the contraction's result
+  int tile = kNone;    // the buffer that stands for the contraction's result
   Sizes tile_binding;  // the epilogue's indices, in terms of batch, row and column
   Sizes tile_loops;
   std::optional<DispatcherCall> call;

@@ -50,9 +50,9 @@ struct Contraction {
 
 struct DispatcherCall {
   std::string op;
-  Attributes args;             // each tensor among them is a null Value, and stands for the next operand
+  Attributes args;  // each tensor among them is a null Value, and stands for the next operand
   std::vector<View> operands;
-  std::vector<int> results;    // the buffers that the returned tensors become
+  std::vector<int> results;     // the buffers that the returned tensors become
   std::string fallback_reason;  // empty for a library call
 };
 
@@ -62,6 +62,9 @@ struct Step {
   std::vector<int> allocate_before;
   std::vector<int> release_after;
 };
+
+/// For reports and profiles.
+std::string name_of(const Step& step);
 
 struct Program {
   std::vector<Buffer> buffers;

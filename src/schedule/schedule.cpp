@@ -13,7 +13,8 @@ std::vector<bool> find_locals(const Plan& plan) {
   std::vector<bool> local(plan.buffers.size());
   for (const Task& task : plan.tasks) {
     for (const int buffer : task.writes()) {
-      local[buffer] = only_user[buffer] == nullptr && task.definitions.size() > 1 && plan.buffers[buffer].home != Buffer::Home::Input;
+      local[buffer] = only_user[buffer] == nullptr && task.definitions.size() > 1 &&
+                      plan.buffers[buffer].home != Buffer::Home::Input;
       only_user[buffer] = &task;
     }
     for (const int buffer : task.reads()) local[buffer] = local[buffer] && only_user[buffer] == &task;
@@ -27,7 +28,9 @@ std::vector<Origin> origins_of(const Task& task) {
   if (task.contraction || task.call) origins.push_back(task.origin);
   for (const Definition& definition : task.definitions) {
     for (const Origin& origin : definition.origins) {
-      const auto same = [&](const Origin& other) { return other.source == origin.source && other.op == origin.op; };
+      const auto same = [&](const Origin& other) {
+        return other.source == origin.source && other.op == origin.op;
+      };
       if (std::ranges::none_of(origins, same)) origins.push_back(origin);
     }
   }
@@ -51,7 +54,8 @@ Program schedule(const Graph& graph) {
       continue;
     }
     Launch launch;
-    Kernel kernel = build_kernel(task, plan.buffers, [&](int buffer) -> bool { return local[buffer]; }, launch);
+    Kernel kernel =
+        build_kernel(task, plan.buffers, [&](int buffer) -> bool { return local[buffer]; }, launch);
     const auto [entry, is_new] = kernel_ids.emplace(concat(kernel), static_cast<int>(program.kernels.size()));
     if (is_new) {
       program.kernels.push_back(std::move(kernel));

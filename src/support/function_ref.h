@@ -14,7 +14,8 @@ template <class Result, class... Args>
 class FunctionRef<Result(Args...)> {
  public:
   template <class Callable>
-    requires(!std::is_same_v<Callable, FunctionRef> && std::is_invocable_r_v<Result, const Callable&, Args...>)
+    requires(!std::is_same_v<Callable, FunctionRef> &&
+             std::is_invocable_r_v<Result, const Callable&, Args...>)
   FunctionRef(const Callable& callable)
       : target_(std::addressof(callable)), invoke_([](const void* target, Args... args) -> Result {
           return (*static_cast<const Callable*>(target))(std::forward<Args>(args)...);

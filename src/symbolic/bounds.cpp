@@ -88,9 +88,12 @@ bool prove_non_negative(const Expr& expr, int depth) {
       if (prove(rest + *count * (rising ? dividend - divisor + 1 : dividend))) return true;
     }
   }
-  if (atom->kind == (rising ? AtomKind::Max : AtomKind::Min)) return prove_at(atom->left) || prove_at(atom->right);
-  if (atom->kind == (rising ? AtomKind::Min : AtomKind::Max)) return prove_at(atom->left) && prove_at(atom->right);
-  if (!rising && (atom->kind == AtomKind::Index || atom->kind == AtomKind::Data)) return prove_at(atom->left - 1);
+  if (atom->kind == (rising ? AtomKind::Max : AtomKind::Min))
+    return prove_at(atom->left) || prove_at(atom->right);
+  if (atom->kind == (rising ? AtomKind::Min : AtomKind::Max))
+    return prove_at(atom->left) && prove_at(atom->right);
+  if (!rising && (atom->kind == AtomKind::Index || atom->kind == AtomKind::Data))
+    return prove_at(atom->left - 1);
   const int64_t bound = rising ? atom->range.low : atom->range.high;
   // A bound this large says nothing, and its products would overflow.
   constexpr int64_t kUsefulBound = int64_t{1} << 31;
@@ -149,7 +152,8 @@ Expr equal(const Expr& a, const Expr& b) {
   if (a.is_constant() && b.is_constant()) return 0;
   const Expr difference = a - b;
   if (provably_non_negative(difference - 1) || provably_non_negative(-difference - 1)) return 0;
-  return make_atom(AtomKind::IsZero, difference.terms()[0].coefficient < 0 ? -difference : difference, 0, {0, 1});
+  return make_atom(AtomKind::IsZero, difference.terms()[0].coefficient < 0 ? -difference : difference, 0,
+                   {0, 1});
 }
 
 }  // namespace firesteel

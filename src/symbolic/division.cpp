@@ -77,7 +77,8 @@ std::optional<Expr> merge_nested_division(const Expr& dividend, const Expr& divi
     const Atom& inner = *term.atom;
     if (term.coefficient != 1 || inner.kind != AtomKind::FloorDiv || inner.right.range().low <= 0) continue;
     const Expr rest = dividend - Expr(term.atom);
-    if (!rest.uses(AtomKind::FloorDiv)) return floordiv(inner.left + inner.right * rest, inner.right * divisor);
+    if (!rest.uses(AtomKind::FloorDiv))
+      return floordiv(inner.left + inner.right * rest, inner.right * divisor);
   }
   return std::nullopt;
 }
@@ -88,7 +89,8 @@ Range quotient_range(Range dividend, Range divisor) {
   const int64_t most = std::max<int64_t>(divisor.high, 1);
   Range range;
   if (dividend.low != Range::kLowest) range.low = floor_divide(dividend.low, dividend.low < 0 ? least : most);
-  if (dividend.high != Range::kHighest) range.high = floor_divide(dividend.high, dividend.high < 0 ? most : least);
+  if (dividend.high != Range::kHighest)
+    range.high = floor_divide(dividend.high, dividend.high < 0 ? most : least);
   return range;
 }
 
@@ -115,7 +117,8 @@ int64_t floor_divide(int64_t dividend, int64_t divisor) {
 
 Expr floordiv(const Expr& dividend, const Expr& divisor) {
   if (divisor == 0 || divisor == 1 || dividend == 0) return dividend;
-  if (dividend.is_constant() && divisor.is_constant()) return floor_divide(dividend.constant(), divisor.constant());
+  if (dividend.is_constant() && divisor.is_constant())
+    return floor_divide(dividend.constant(), divisor.constant());
   if (divisor.range().high < 0) return floordiv(-dividend, -divisor);
   // Division by a sum would turn `s` into `(s + 1) - 1`, so look at the whole first.
   if (!divisor.is_constant() && provably_below(dividend, divisor)) return 0;
@@ -125,7 +128,9 @@ Expr floordiv(const Expr& dividend, const Expr& divisor) {
 
 Expr ceildiv(const Expr& dividend, const Expr& divisor) { return floordiv(dividend + divisor - 1, divisor); }
 
-Expr mod(const Expr& dividend, const Expr& divisor) { return dividend - divisor * floordiv(dividend, divisor); }
+Expr mod(const Expr& dividend, const Expr& divisor) {
+  return dividend - divisor * floordiv(dividend, divisor);
+}
 
 std::optional<Expr> divide_exactly(const Expr& dividend, const Expr& divisor) {
   if (divisor == 0) return std::nullopt;

@@ -246,7 +246,8 @@ bool Expr::any_atom(FunctionRef<bool(const Atom&)> predicate) const {
   for (const Term& term : terms()) {
     for (const AtomPtr& atom : factors_of(term.atom)) {
       if (predicate(*atom)) return true;
-      if (!atom->is_symbol() && (atom->left.any_atom(predicate) || atom->right.any_atom(predicate))) return true;
+      if (!atom->is_symbol() && (atom->left.any_atom(predicate) || atom->right.any_atom(predicate)))
+        return true;
     }
   }
   return false;

@@ -40,10 +40,12 @@ c10::ScalarType to_scalar_type(DType dtype) {
 
 c10::OperatorHandle find_op(const std::string& name) {
   const size_t dot = name.find('.');
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), dot == std::string::npos ? "" : name.c_str() + dot + 1);
+  return c10::Dispatcher::singleton().findSchemaOrThrow(
+      name.substr(0, dot).c_str(), dot == std::string::npos ? "" : name.c_str() + dot + 1);
 }
 
-Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, FunctionRef<Attribute(const at::Tensor&)> tensor,
+Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type,
+                       FunctionRef<Attribute(const at::Tensor&)> tensor,
                        FunctionRef<Expr(const c10::SymInt&)> integer) {
   if (value.isNone()) return {};
   if (value.isTensor()) return value.toTensor().defined() ? tensor(value.toTensor()) : Attribute();
@@ -56,13 +58,15 @@ Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, Funct
   if (value.isDevice()) return value.toDevice().str();
   require(value.isList(), "an argument of type ", value.tagKind(), " is not traced");
   Attributes elements;
-  for (const c10::IValue& element : value.toListRef()) elements.push_back(to_attribute(element, plain->containedType(0), tensor, integer));
+  for (const c10::IValue& element : value.toListRef())
+    elements.push_back(to_attribute(element, plain->containedType(0), tensor, integer));
   return elements;
 }
 
 c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std::span<const int64_t> sizes,
                       FunctionRef<at::Tensor()> next_tensor) {
-  if (attribute.is_none()) return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : c10::IValue();
+  if (attribute.is_none())
+    return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : c10::IValue();
   const c10::TypePtr plain = without_optional(type);
   if (attribute.is<Value*>()) return next_tensor();
   if (attribute.is<bool>()) return number_as(attribute.as<bool>(), plain);
@@ -74,7 +78,8 @@ c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std:
     return plain->kind() == c10::TypeKind::DeviceObjType ? c10::IValue(c10::Device(text)) : c10::IValue(text);
   }
   c10::impl::GenericList list(plain->containedType(0));
-  for (const Attribute& element : attribute.as<Attributes>()) list.push_back(to_ivalue(element, plain->containedType(0), sizes, next_tensor));
+  for (const Attribute& element : attribute.as<Attributes>())
+    list.push_back(to_ivalue(element, plain->containedType(0), sizes, next_tensor));
   return list;
 }
 
@@ -85,7 +90,8 @@ void for_each_leaf(const c10::IValue& value, FunctionRef<void(const c10::IValue&
 
 bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
-  return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+  return alias != nullptr &&
+         (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
 }
 
 c10::DimVector evaluate(const Sizes& exprs, std::span<const int64_t> sizes) {

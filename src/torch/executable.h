@@ -17,7 +17,8 @@ class Executable {
   ~Executable();
 
   /// Any number of threads may call this at once. `sizes` has the symbols' values and two words more.
-  std::vector<at::Tensor> run(std::span<const at::Tensor* const> inputs, std::span<const int64_t> sizes) const;
+  std::vector<at::Tensor> run(std::span<const at::Tensor* const> inputs,
+                              std::span<const int64_t> sizes) const;
 
   const Program& program() const { return program_; }
   int64_t kernels_compiled() const { return code_.newly_compiled; }

@@ -2,6 +2,8 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <ATen/core/ivalue.h>
+#include <ATen/cpu/Utils.h>
 #include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -22,9 +24,11 @@ class TorchThreads final : public ThreadPool {
   void run(int64_t count, FunctionRef<void(int64_t)> task) const override {
     if (count == 1) return task(0);
     const auto run_some = [](int64_t begin, int64_t end, void* context) {
-      for (int64_t index = begin; index < end; ++index) (*static_cast<FunctionRef<void(int64_t)>*>(context))(index);
+      for (int64_t index = begin; index < end; ++index)
+        (*static_cast<FunctionRef<void(int64_t)>*>(context))(index);
     };
-    TORCH_CHECK(torch_parallel_for(0, count, 1, run_some, &task) == AOTI_TORCH_SUCCESS, "a kernel could not allocate its scratch memory");
+    TORCH_CHECK(torch_parallel_for(0, count, 1, run_some, &task) == AOTI_TORCH_SUCCESS,
+                "a kernel could not allocate its scratch memory");
   }
 };
 
@@ -51,11 +55,9 @@ cpu::Isa host_isa() {
 }
 
 Capabilities host_capabilities() {
-#if defined(__x86_64__)
-  return {.bfloat16_matrix_units = host_isa() == cpu::Isa::Avx512 && __builtin_cpu_supports("avx512bf16")};
-#else
-  return {};
-#endif
+  const bool has_dot_products = cpu::can_multiply_pairs(host_machine().kernels);
+  return {.bfloat16_dot_products = has_dot_products,
+          .bfloat16_matrix_units = has_dot_products && at::cpu::get_cpu_capabilities()["amx_bf16"].toBool()};
 }
 
 const cpu::Machine& host_machine() {
@@ -67,7 +69,8 @@ const cpu::Machine& host_machine() {
 void prefer_huge_pages(void* data, int64_t bytes) {
   const auto begin = reinterpret_cast<intptr_t>(data);
   const int64_t skipped = round_up(begin, kHugePage) - begin;
-  if (bytes - skipped >= kHugePage) madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  if (bytes - skipped >= kHugePage)
+    madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 Arena::Arena(int64_t bytes) {
@@ -83,7 +86,8 @@ Arena::Arena(int64_t bytes) {
   unmap(std::exchange(block_, {}));
   bytes = round_up(bytes, kHugePage);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "not enough memory: a compiled graph needs ", bytes, " bytes for its intermediate results");
+  TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "not enough memory: a compiled graph needs ", bytes,
+                   " bytes for its intermediate results");
   prefer_huge_pages(data, bytes);
   block_ = {static_cast<std::byte*>(data), bytes};
 }

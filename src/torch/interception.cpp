@@ -15,7 +15,8 @@ thread_local OpRecorder* current_recorder = nullptr;
 class Interceptor final : public c10::OperatorKernel {
  public:
   explicit Interceptor(const c10::OperatorHandle& op) {
-    if (op.hasComputedKernelForDispatchKey(DispatchKey::Fake) && !op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough()) {
+    if (op.hasComputedKernelForDispatchKey(DispatchKey::Fake) &&
+        !op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough()) {
       previous_ = op.getComputedKernelForDispatchKey(DispatchKey::Fake);
     }
   }
@@ -48,8 +49,10 @@ void intercept_new_ops() {
     if (registered->contains(name)) continue;
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op) continue;
-    auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::make_unique<Interceptor>(*op)));
-    registered->emplace(name, dispatcher.registerImpl(name, DispatchKey::Fake, std::move(kernel), std::nullopt, nullptr, "firesteel"));
+    auto kernel = c10::KernelFunction::makeFromBoxedKernel(
+        c10::BoxedKernel::makeFromFunctor(std::make_unique<Interceptor>(*op)));
+    registered->emplace(name, dispatcher.registerImpl(name, DispatchKey::Fake, std::move(kernel),
+                                                      std::nullopt, nullptr, "firesteel"));
   }
 }
 

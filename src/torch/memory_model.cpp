@@ -21,7 +21,8 @@ Value* MemoryModel::emit(std::string op, Attributes args, const std::string& dev
 
 at::Tensor MemoryModel::new_tensor(Value* value, const Expr& offset) const {
   const Layout layout{value->type.sizes, value->type.strides, offset};
-  return at::detail::make_tensor<TraceTensor>(std::make_shared<TraceStorage>(TraceStorage{value, layout}), layout, value, assume_);
+  return at::detail::make_tensor<TraceTensor>(std::make_shared<TraceStorage>(TraceStorage{value, layout}),
+                                              layout, value, assume_);
 }
 
 at::Tensor MemoryModel::new_view(const TraceTensor& base, Layout layout, Value* value) const {
@@ -37,12 +38,14 @@ at::Tensor MemoryModel::strided_view(const TraceTensor& base, Layout layout) {
 
 Value* MemoryModel::elements_at(Value* base, const Layout& base_layout, const Layout& layout) {
   if (layout == base_layout) return base;
-  return emit("aten::as_strided", {base, layout.sizes, layout.strides, layout.offset - base_layout.offset}, base->type.device);
+  return emit("aten::as_strided", {base, layout.sizes, layout.strides, layout.offset - base_layout.offset},
+              base->type.device);
 }
 
 Value* MemoryModel::read(TraceTensor& tensor) {
   const TraceStorage& storage = *tensor.memory;
-  if (std::exchange(tensor.version, storage.version) != storage.version) tensor.value = elements_at(storage.contents, storage.layout, tensor.layout);
+  if (std::exchange(tensor.version, storage.version) != storage.version)
+    tensor.value = elements_at(storage.contents, storage.layout, tensor.layout);
   return tensor.value;
 }
 
@@ -51,16 +54,20 @@ void MemoryModel::write(TraceTensor& tensor, Value* value) {
   const Layout& layout = tensor.layout;
   if (layout.numel() == 0) return;
   require(!storage.is_aliased, "it writes to memory that is also viewed as another dtype");
-  require(is_nested(layout, *assume_) && is_nested(storage.layout, *assume_), "it writes to a tensor whose elements share memory");
+  require(is_nested(layout, *assume_) && is_nested(storage.layout, *assume_),
+          "it writes to a tensor whose elements share memory");
   const TensorType& old = storage.contents->type;
-  if (value->type.sizes != layout.sizes || value->type.strides != layout.strides || value->type.dtype != old.dtype) {
+  if (value->type.sizes != layout.sizes || value->type.strides != layout.strides ||
+      value->type.dtype != old.dtype) {
     value = emit("aten::copy", {read(tensor), value, false}, old.device);
   }
   if (layout == storage.layout || cover_same_memory(layout, storage.layout, *assume_)) {
     storage.contents = elements_at(value, layout, storage.layout);
   } else {
-    storage.contents = emit("aten::as_strided_scatter",
-                            {storage.contents, value, layout.sizes, layout.strides, layout.offset - storage.layout.offset}, old.device);
+    storage.contents =
+        emit("aten::as_strided_scatter",
+             {storage.contents, value, layout.sizes, layout.strides, layout.offset - storage.layout.offset},
+             old.device);
   }
   tensor.value = value;
   tensor.version = ++storage.version;

@@ -18,8 +18,11 @@ std::optional<c10::OperatorHandle> find_functional(const c10::FunctionSchema& sc
   }
   for (const auto& candidate : torch::jit::getAllOperatorsFor(c10::Symbol::fromQualString(name))) {
     const c10::FunctionSchema& other = candidate->schema();
-    const auto same_type = [](const c10::Argument& a, const c10::Argument& b) { return *a.real_type() == *b.real_type(); };
-    if (candidate->isC10Op() && !other.is_mutable() && other.returns().size() == results && std::ranges::equal(arguments, other.arguments(), same_type)) {
+    const auto same_type = [](const c10::Argument& a, const c10::Argument& b) {
+      return *a.real_type() == *b.real_type();
+    };
+    if (candidate->isC10Op() && !other.is_mutable() && other.returns().size() == results &&
+        std::ranges::equal(arguments, other.arguments(), same_type)) {
       return c10::Dispatcher::singleton().findSchema(other.operator_name());
     }
   }
@@ -31,12 +34,16 @@ std::optional<c10::OperatorHandle> find_functional(const c10::FunctionSchema& sc
 OpFacts::OpFacts(const c10::OperatorHandle& op)
     : name(c10::toString(op.operator_name())),
       definition(op_table().find(name)),
-      is_composite(definition == nullptr && op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-                   !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !op.hasKernelForDispatchKey(c10::DispatchKey::CUDA)),
+      is_composite(definition == nullptr &&
+                   op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+                   !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+                   !op.hasKernelForDispatchKey(c10::DispatchKey::CUDA)),
       // Nothing says whether an op from elsewhere is pure, so each call of it is kept, in order.
       has_effects(!name.starts_with("aten::") || op.hasTag(at::Tag::nondeterministic_seeded) ||
                   (op.schema().returns().empty() && !op.schema().is_mutable())),
-      returns_view(std::ranges::any_of(op.schema().returns(), [](const c10::Argument& result) { return result.alias_info() && !is_written(result); })),
+      returns_view(std::ranges::any_of(
+          op.schema().returns(),
+          [](const c10::Argument& result) { return result.alias_info() && !is_written(result); })),
       changes_layout(op.hasTag(at::Tag::inplace_view)) {
   const c10::FunctionSchema& schema = op.schema();
   for (int position = 0; position < std::ssize(schema.arguments()); ++position) {

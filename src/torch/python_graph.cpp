@@ -16,11 +16,14 @@ namespace {
 class CompiledGraph {
  public:
   /// `build(args)` gives a variant, and what turns its outputs into those of Dynamo's graph, or None.
-  CompiledGraph(py::function build, py::function eager) : build_(std::move(build)), eager_(std::move(eager)) {}
+  CompiledGraph(py::function build, py::function eager)
+      : build_(std::move(build)), eager_(std::move(eager)) {}
 
   py::object call(const py::args& objects) {
     // A mode or a transform that is active now must see every op.
-    if (c10::impl::dispatch_mode_enabled() || c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) return eager_(*objects);
+    if (c10::impl::dispatch_mode_enabled() ||
+        c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode))
+      return eager_(*objects);
     std::vector<Argument> args = to_arguments(objects);
     c10::SmallVector<int64_t, 16> sizes;
     const auto suits = [&](const Entry& entry) {
@@ -34,7 +37,8 @@ class CompiledGraph {
       std::rotate(entries_.begin(), found, found + 1);
     } else {
       add_entry(objects);
-      TORCH_INTERNAL_ASSERT(suits(entries_.front()), "Firesteel compiled a graph for other arguments than it was given");
+      TORCH_INTERNAL_ASSERT(suits(entries_.front()),
+                            "Firesteel compiled a graph for other arguments than it was given");
     }
     const Entry entry = entries_.front();
     if (entry.variant->executable() == nullptr) return eager_(*objects);
@@ -45,7 +49,8 @@ class CompiledGraph {
       returned = entry.variant->run(args, sizes);
     }
     py::tuple outputs(returned.size());
-    for (size_t k = 0; k < returned.size(); ++k) outputs[k] = std::visit([](auto& value) { return py::cast(std::move(value)); }, returned[k]);
+    for (size_t k = 0; k < returned.size(); ++k)
+      outputs[k] = std::visit([](auto& value) { return py::cast(std::move(value)); }, returned[k]);
     return entry.complete.is_none() ? outputs : entry.complete(outputs);
   }
 
@@ -73,16 +78,18 @@ py::list describe_steps(const Program& program) {
   py::list steps;
   for (const Step& step : program.steps) {
     py::list origins;
-    for (const Origin& origin : step.origins) origins.append(py::make_tuple(origin.op, std::const_pointer_cast<SourceLine>(origin.source)));
-    const auto add = [&](const char* kind, const std::string& name, const std::string& detail) { steps.append(py::make_tuple(kind, name, detail, origins)); };
+    for (const Origin& origin : step.origins)
+      origins.append(py::make_tuple(origin.op, std::const_pointer_cast<SourceLine>(origin.source)));
+    const auto add = [&](const char* kind, const std::string& detail) {
+      steps.append(py::make_tuple(kind, name_of(step), detail, origins));
+    };
     if (const auto* launch = std::get_if<Launch>(&step.action)) {
-      add("kernel", concat("kernel ", launch->kernel), program.kernel_texts[launch->kernel]);
+      add("kernel", program.kernel_texts[launch->kernel]);
     } else if (const auto* contraction = std::get_if<Contraction>(&step.action)) {
-      const std::string_view name = info(contraction->kind).name;
-      add("contraction", concat(name.substr(name.rfind(':') + 1), ' ', contraction->result_sizes), program.kernel_texts[contraction->epilogue.kernel]);
+      add("contraction", program.kernel_texts[contraction->epilogue.kernel]);
     } else {
-      const auto& call = std::get<DispatcherCall>(step.action);
-      add(call.fallback_reason.empty() ? "library" : "fallback", call.op, call.fallback_reason);
+      const std::string& reason = std::get<DispatcherCall>(step.action).fallback_reason;
+      add(reason.empty() ? "library" : "fallback", reason);
     }
   }
   return steps;
@@ -100,7 +107,9 @@ std::vector<Argument> to_arguments(const py::tuple& args) {
       converted.emplace_back(THPVariable_Unpack(object));
     } else if (PyFloat_CheckExact(object)) {
       converted.emplace_back(PyFloat_AS_DOUBLE(object));
-    } else if (const int64_t integer = PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflows) : 0; PyLong_CheckExact(object) && overflows == 0) {
+    } else if (const int64_t integer =
+                   PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflows) : 0;
+               PyLong_CheckExact(object) && overflows == 0) {
       converted.emplace_back(integer);
     } else {
       converted.emplace_back(static_cast<const void*>(object));
@@ -113,11 +122,13 @@ void bind_compiled_graph(py::module_& module) {
   py::class_<Variant, std::shared_ptr<Variant>>(module, "Variant")
       .def("steps", [](const Variant& self) { return describe_steps(self.executable()->program()); })
       .def("kernels_compiled", [](const Variant& self) { return self.executable()->kernels_compiled(); })
-      .def("assembly", [](const Variant& self) {
-        std::vector<std::string> listings;
-        for (const Kernel& kernel : self.executable()->program().kernels) listings.push_back(cpu::assembly_of(kernel, host_isa()));
-        return listings;
-      })
+      .def("assembly",
+           [](const Variant& self) {
+             std::vector<std::string> listings;
+             for (const Kernel& kernel : self.executable()->program().kernels)
+               listings.push_back(cpu::assembly_of(kernel, host_isa()));
+             return listings;
+           })
       .def("times", [](const Variant& self) {
         py::dict times;
         for (const StageTime& time : self.times()) times[py::str(time.stage)] = time.seconds;
@@ -125,7 +136,8 @@ void bind_compiled_graph(py::module_& module) {
       });
   py::class_<CompiledGraph>(module, "CompiledGraph")
       .def(py::init<py::function, py::function>())
-      .def("__call__", torch::wrap_pybind_function([](CompiledGraph& self, const py::args& args) { return self.call(args); }));
+      .def("__call__", torch::wrap_pybind_function(
+                           [](CompiledGraph& self, const py::args& args) { return self.call(args); }));
 }
 
 }  // namespace firesteel

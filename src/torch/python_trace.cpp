@@ -19,20 +19,25 @@ std::vector<Dynamism> to_dynamism(const PythonDynamism& given) {
   std::vector<Dynamism> dynamism;
   for (const auto& entries : given) {
     Dynamism& converted = dynamism.emplace_back();
-    for (const auto& entry : entries) converted.push_back(entry ? std::optional(DynamicSize{entry->first, entry->second}) : std::nullopt);
+    for (const auto& entry : entries)
+      converted.push_back(entry ? std::optional(DynamicSize{entry->first, entry->second}) : std::nullopt);
   }
   return dynamism;
 }
 
 class PythonTrace final : public Trace {
  public:
-  PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps, py::function infer)
-      : Trace(to_arguments(args), to_dynamism(dynamism), std::move(overlaps)), args_(args), infer_(std::move(infer)) {}
+  PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
+              py::function infer)
+      : Trace(to_arguments(args), to_dynamism(dynamism), std::move(overlaps)),
+        args_(args),
+        infer_(std::move(infer)) {}
 
   py::list inputs() {
     py::list inputs;
     for (size_t position = 0; const std::optional<Traced>& input : make_inputs()) {
-      inputs.append(input ? std::visit([](const auto& traced) { return py::cast(traced); }, *input) : py::object(args_[position]));
+      inputs.append(input ? std::visit([](const auto& traced) { return py::cast(traced); }, *input)
+                          : py::object(args_[position]));
       ++position;
     }
     return inputs;
@@ -59,18 +64,21 @@ class PythonTrace final : public Trace {
     return number.is_none() ? std::nullopt : std::optional(number.cast<c10::SymInt>());
   }
 
-  std::vector<std::optional<TensorType>> infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) override {
+  std::vector<std::optional<TensorType>> infer_elsewhere(const c10::OperatorHandle& op,
+                                                         c10::ArrayRef<c10::IValue> args) override {
     using Described = std::tuple<std::vector<int64_t>, std::vector<int64_t>, c10::ScalarType, std::string>;
     const py::gil_scoped_acquire gil;
     const Interception real_ops(nullptr);
     py::list objects;
     for (const c10::IValue& arg : args) objects.append(torch::jit::toPyObject(arg));
     std::vector<std::optional<TensorType>> types;
-    for (const auto& result : infer_(op.schema().name(), op.schema().overload_name(), objects).cast<std::vector<std::optional<Described>>>()) {
+    for (const auto& result : infer_(op.schema().name(), op.schema().overload_name(), objects)
+                                  .cast<std::vector<std::optional<Described>>>()) {
       std::optional<TensorType>& type = types.emplace_back();
       if (!result) continue;
       const auto& [sizes, strides, dtype, device] = *result;
-      type = TensorType{{{sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}, 0}, to_dtype(dtype), device};
+      type = TensorType{
+          {{sizes.begin(), sizes.end()}, {strides.begin(), strides.end()}, 0}, to_dtype(dtype), device};
     }
     return types;
   }
@@ -82,12 +90,15 @@ class PythonTrace final : public Trace {
 /// torch.SymInt turns a node that holds a constant into a plain Python number.
 py::object constant_node(double value) {
   const py::object real = py::float_(value);
-  return py::module_::import("torch.fx.experimental.sym_node").attr("SymNode")(real, py::none(), py::type::of(real), real, py::arg("constant") = real);
+  return py::module_::import("torch.fx.experimental.sym_node")
+      .attr("SymNode")(real, py::none(), py::type::of(real), real, py::arg("constant") = real);
 }
 
 /// Adds what torch.SymInt's operators call and PyTorch's own binding of C++ nodes lacks.
 void bind_sizes(py::module_& module) {
-  const auto real = [](const c10::SymNode& node) { return constant_node(node->guard_float(__FILE__, __LINE__)); };
+  const auto real = [](const c10::SymNode& node) {
+    return constant_node(node->guard_float(__FILE__, __LINE__));
+  };
   py::class_<ExprNode, c10::SymNodeImpl, c10::intrusive_ptr<ExprNode>>(module, "Size")
       .def("int_floordiv", &ExprNode::floordiv)
       .def("pow_by_natural", &ExprNode::pow)
@@ -96,13 +107,15 @@ void bind_sizes(py::module_& module) {
       .def("sym_ite", &ExprNode::sym_ite)
       .def("pos", &ExprNode::clone)
       .def("abs", [](ExprNode& self) { return self.sym_max(self.neg()); })
-      .def("sym_sum", [](ExprNode& self, const std::vector<c10::SymNode>& terms) {
-        c10::SymNode sum = self.wrap_int(0);
-        for (const c10::SymNode& term : terms) sum = sum->add(term);
-        return sum;
-      })
+      .def("sym_sum",
+           [](ExprNode& self, const std::vector<c10::SymNode>& terms) {
+             c10::SymNode sum = self.wrap_int(0);
+             for (const c10::SymNode& term : terms) sum = sum->add(term);
+             return sum;
+           })
       .def("sym_float", [=](ExprNode& self) { return real(self.sym_float()); })
-      .def("int_truediv", [=](ExprNode& self, const c10::SymNode& other) { return real(self.truediv(other)); })
+      .def("int_truediv",
+           [=](ExprNode& self, const c10::SymNode& other) { return real(self.truediv(other)); })
       .def("guard_or_false", &ExprNode::guard_or_false)
       .def("guard_or_true", &ExprNode::guard_or_true)
       .def("statically_known_true", &ExprNode::statically_known_true)
@@ -115,7 +128,9 @@ void bind_sizes(py::module_& module) {
 
 void bind_trace(py::module_& module) {
   bind_sizes(module);
-  py::class_<Overlap>(module, "Overlap").def("__eq__", [](const Overlap& a, const Overlap& b) { return a == b; });
+  py::class_<Overlap>(module, "Overlap").def("__eq__", [](const Overlap& a, const Overlap& b) {
+    return a == b;
+  });
   py::class_<SourceLine, std::shared_ptr<SourceLine>>(module, "SourceLine")
       .def(py::init<std::string, int, std::string>())
       .def_readonly("file", &SourceLine::file)
@@ -126,7 +141,8 @@ void bind_trace(py::module_& module) {
       .def("inputs", &PythonTrace::inputs)
       .def("__enter__", &PythonTrace::begin)
       .def("__exit__", [](PythonTrace& self, const py::args&) { self.end(); })
-      .def("set_source", [](PythonTrace& self, std::shared_ptr<SourceLine> source) { self.set_source(std::move(source)); })
+      .def("set_source",
+           [](PythonTrace& self, std::shared_ptr<SourceLine> source) { self.set_source(std::move(source)); })
       .def("depend_on_offsets", &PythonTrace::depend_on_offsets)
       .def("overlaps_found", &PythonTrace::overlaps_found)
       .def("finish", &PythonTrace::finish_with)

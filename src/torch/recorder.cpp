@@ -1,5 +1,6 @@
 #include "torch/recorder.h"
 
+#include <ATen/native/ConvUtils.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "torch/conversions.h"
@@ -32,32 +33,55 @@ Sizes sizes_of(const IValue& list) {
 
 /// Batch norm updates its running statistics without its schema saying so.
 std::vector<int> written_arguments(const OpFacts& facts, const std::vector<IValue>& args) {
-  if (!facts.name.ends_with("batch_norm") && facts.name != "aten::_native_batch_norm_legit") return facts.written;
-  return facts.name.starts_with("aten::") && args[5].isBool() && args[5].toBool() ? std::vector{3, 4} : std::vector<int>();
+  if (!facts.name.ends_with("batch_norm") && facts.name != "aten::_native_batch_norm_legit")
+    return facts.written;
+  return facts.name.starts_with("aten::") && args[5].isBool() && args[5].toBool() ? std::vector{3, 4}
+                                                                                  : std::vector<int>();
 }
 
 /// Eager refuses an in-place op whose source overlaps its target in part.
 bool overlap_in_part(const TraceTensor& a, const TraceTensor& b, Assumptions& assume) {
   const Layout& x = a.layout;
   const Layout& y = b.layout;
-  if (a.memory != b.memory || x == y || x.numel() == 0 || y.numel() == 0 || !is_dense(x, assume) || !is_dense(y, assume)) return false;
+  if (a.memory != b.memory || x == y || x.numel() == 0 || y.numel() == 0 || !is_dense(x, assume) ||
+      !is_dense(y, assume))
+    return false;
   if (x.offset == y.offset && x.numel() == y.numel()) return x.strides != y.strides;
   return assume.below(x.offset, y.offset + y.numel()) && assume.below(y.offset, x.offset + x.numel());
 }
 
+/// Whether channels stay last depends on the kernel that PyTorch picks for these sizes.
+void settle_convolution_layout(const std::vector<IValue>& args, TensorType& result, Assumptions& assume) {
+  if (suggested_format(result, assume) == MemoryFormat::Contiguous) return;
+  const at::Tensor& input = args[0].toTensor();
+  const at::Tensor& weight = args[1].toTensor();
+  const at::native::ConvBackend backend = at::native::select_conv_backend(
+      input, weight, args[2].toOptional<at::Tensor>(), args[3].toSymIntVector(), args[4].toSymIntVector(),
+      args[5].toSymIntVector(), args[6].toBool(), args[7].toSymIntVector(), args[8].toSymInt(), std::nullopt);
+  result.strides = strides_for(
+      result.sizes,
+      static_cast<MemoryFormat>(at::native::_determine_backend_memory_format(input, weight, backend)));
+}
+
 /// Packs tensors, in order, as the schema returns them. At most one result is a list.
-std::vector<IValue> pack_results(const c10::FunctionSchema& schema, const std::vector<IValue>& args, std::span<const at::Tensor> tensors) {
+std::vector<IValue> pack_results(const c10::FunctionSchema& schema, const std::vector<IValue>& args,
+                                 std::span<const at::Tensor> tensors) {
   std::vector<IValue> results;
   for (const c10::Argument& result : schema.returns()) {
     if (is_written(result)) {
-      const auto same_alias = [&](const c10::Argument& argument) { return argument.alias_info() && *argument.alias_info() == *result.alias_info(); };
-      results.push_back(args.at(std::ranges::find_if(schema.arguments(), same_alias) - schema.arguments().begin()));
+      const auto same_alias = [&](const c10::Argument& argument) {
+        return argument.alias_info() && *argument.alias_info() == *result.alias_info();
+      };
+      results.push_back(
+          args.at(std::ranges::find_if(schema.arguments(), same_alias) - schema.arguments().begin()));
       continue;
     }
     const bool is_list = result.type()->kind() == c10::TypeKind::ListType;
     const size_t count = is_list ? tensors.size() - (schema.returns().size() - results.size() - 1) : 1;
     require(count <= tensors.size(), "its results do not fit its schema");
-    results.push_back(is_list ? IValue(std::vector(tensors.begin(), tensors.begin() + static_cast<int64_t>(count))) : IValue(tensors[0]));
+    results.push_back(
+        is_list ? IValue(std::vector(tensors.begin(), tensors.begin() + static_cast<int64_t>(count)))
+                : IValue(tensors[0]));
     tensors = tensors.subspan(count);
   }
   return results;
@@ -65,7 +89,9 @@ std::vector<IValue> pack_results(const c10::FunctionSchema& schema, const std::v
 
 }  // namespace
 
-const OpFacts& Recorder::facts_of(const c10::OperatorHandle& op) { return facts_.try_emplace(&op.schema(), op).first->second; }
+const OpFacts& Recorder::facts_of(const c10::OperatorHandle& op) {
+  return facts_.try_emplace(&op.schema(), op).first->second;
+}
 
 TraceTensor& Recorder::traced(const at::Tensor& tensor) {
   TraceTensor* ours = TraceTensor::of(tensor);
@@ -73,7 +99,8 @@ TraceTensor& Recorder::traced(const at::Tensor& tensor) {
 }
 
 void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  if (facts_of(op).is_composite) return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  if (facts_of(op).is_composite)
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
   const auto first = stack.end() - std::ssize(op.schema().arguments());
   const Values args(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
   stack.erase(first, stack.end());
@@ -91,7 +118,8 @@ Node Recorder::node_for(const c10::OperatorHandle& op, const Values& args) {
     return symbolic ? to_expr(*symbolic) : number_attribute(element_of(tensor));
   };
   Node node{.op = facts_of(op).name, .ordered = facts_of(op).has_effects};
-  for (size_t k = 0; k < args.size(); ++k) node.args.push_back(to_attribute(args[k], op.schema().arguments()[k].real_type(), operand, &to_expr));
+  for (size_t k = 0; k < args.size(); ++k)
+    node.args.push_back(to_attribute(args[k], op.schema().arguments()[k].real_type(), operand, &to_expr));
   return node;
 }
 
@@ -126,7 +154,8 @@ Recorder::Values Recorder::run(const c10::OperatorHandle& op, const Values& args
   if (facts.changes_layout || (facts.definition && facts.definition->view)) return run_view(op, args);
   if (facts.functional && !facts.has_effects) {
     const bool has_out = op.schema().arguments().back().is_out();
-    if (facts_of(*facts.functional).definition || (has_out && !facts_of(*facts.functional).is_composite)) return run_through_functional(op, args);
+    if (facts_of(*facts.functional).definition || (has_out && !facts_of(*facts.functional).is_composite))
+      return run_through_functional(op, args);
   }
   return run_general(op, args);
 }
@@ -134,31 +163,38 @@ Recorder::Values Recorder::run(const c10::OperatorHandle& op, const Values& args
 std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, const Values& args) {
   const std::string& name = facts.name;
   if (name == "aten::as_strided") return Values{as_strided(args)};
-  if (name == "aten::lift_fresh" || name == "aten::lift_fresh_copy") return Values{literal(args[0].toTensor())};
+  if (name == "aten::lift_fresh" || name == "aten::lift_fresh_copy")
+    return Values{literal(args[0].toTensor())};
   if (name == "aten::detach_") return Values{args[0]};
-  if (name == "aten::is_same_size") return Values{assume_.same(traced(args[0].toTensor()).layout.sizes, traced(args[1].toTensor()).layout.sizes)};
+  if (name == "aten::is_same_size")
+    return Values{
+        assume_.same(traced(args[0].toTensor()).layout.sizes, traced(args[1].toTensor()).layout.sizes)};
   if (name == "aten::resize_") {
     TraceTensor& tensor = traced(args[0].toTensor());
     if (assume_.same(tensor.layout.sizes, sizes_of(args[1])) && args[2].isNone()) return Values{args[0]};
     const TensorType& type = tensor.value->type;
     const Attribute format = args[2].isNone() ? Attribute() : Attribute(args[2].toInt());
-    resize(tensor, memory_.emit("aten::empty.memory_format", {sizes_of(args[1]), type.dtype, {}, type.device, {}, format}, type.device));
+    resize(tensor, memory_.emit("aten::empty.memory_format",
+                                {sizes_of(args[1]), type.dtype, {}, type.device, {}, format}, type.device));
     return Values{args[0]};
   }
   if (name == "aten::_local_scalar_dense") {
     const TraceTensor& tensor = traced(args[0].toTensor());
     const TraceStorage& storage = *tensor.memory;
-    require(storage.input >= 0 && storage.version == 0 && storage.layout.numel() == 1 && tensor.is_cpu(), "its result depends on data");
+    require(storage.input >= 0 && storage.version == 0 && storage.layout.numel() == 1 && tensor.is_cpu(),
+            "its result depends on data");
     return Values{context_.read_input(storage.input)};
   }
-  require(name != "aten::_conj" && name != "aten::_neg_view", "lazily conjugated and negated tensors are not traced");
+  require(name != "aten::_conj" && name != "aten::_neg_view",
+          "lazily conjugated and negated tensors are not traced");
   return std::nullopt;
 }
 
 at::Tensor Recorder::as_strided(const Values& args) {
   const TraceTensor& self = traced(args[0].toTensor());
   const TraceStorage& storage = *self.memory;
-  const Layout layout{sizes_of(args[1]), sizes_of(args[2]), args[3].isNone() ? self.layout.offset : to_expr(args[3].toSymInt())};
+  const Layout layout{sizes_of(args[1]), sizes_of(args[2]),
+                      args[3].isNone() ? self.layout.offset : to_expr(args[3].toSymInt())};
   if (!args[3].isNone() && storage.input >= 0) context_.depend_on_offset(storage.input);
   const Layout& known = storage.layout;
   const bool is_within = layout == self.layout || layout.numel() == 0 ||
@@ -172,12 +208,21 @@ at::Tensor Recorder::as_strided(const Values& args) {
 at::Tensor Recorder::literal(const at::Tensor& real) {
   if (TraceTensor::of(real) != nullptr) return real;
   const std::string device = real.device().str();
-  if (real.numel() != 1 || is_opaque(to_dtype(real.scalar_type()))) return memory_.new_tensor(memory_.emit("aten::clone", {memory_.read(traced(real)), {}}, device));
-  return memory_.new_tensor(memory_.emit("aten::full", {Sizes(real.dim(), 1), number_attribute(element_of(real)), to_dtype(real.scalar_type()), {}, device, {}}, device));
+  if (real.numel() != 1 || is_opaque(to_dtype(real.scalar_type())))
+    return memory_.new_tensor(memory_.emit("aten::clone", {memory_.read(traced(real)), {}}, device));
+  return memory_.new_tensor(memory_.emit("aten::full",
+                                         {Sizes(real.dim(), 1),
+                                          number_attribute(element_of(real)),
+                                          to_dtype(real.scalar_type()),
+                                          {},
+                                          device,
+                                          {}},
+                                         device));
 }
 
 void Recorder::resize(TraceTensor& tensor, Value* contents) {
-  require(tensor.layout.numel() == 0 && tensor.memory->input < 0 && tensor.memory.use_count() == 1, "it resizes a tensor that is in use");
+  require(tensor.layout.numel() == 0 && tensor.memory->input < 0 && tensor.memory.use_count() == 1,
+          "it resizes a tensor that is in use");
   const Layout layout{contents->type.sizes, contents->type.strides, 0};
   tensor.memory = std::make_shared<TraceStorage>(TraceStorage{contents, layout});
   tensor.move_to(layout, contents);
@@ -187,8 +232,10 @@ Recorder::Values Recorder::run_view(const c10::OperatorHandle& op, const Values&
   TraceTensor& self = traced(args[0].toTensor());
   if (facts_of(op).changes_layout) {
     const std::optional<c10::OperatorHandle>& functional = facts_of(op).functional;
-    require(functional && facts_of(*functional).returns_view, "it changes a tensor's size or storage in place");
-    require(self.memory->input < 0 || self.layout != self.memory->layout, "it changes the layout of an input in place");
+    require(functional && facts_of(*functional).returns_view,
+            "it changes a tensor's size or storage in place");
+    require(self.memory->input < 0 || self.layout != self.memory->layout,
+            "it changes the layout of an input in place");
     const Values view = run(*functional, args);
     const TraceTensor& moved = traced(view[0].toTensor());
     self.move_to(moved.layout, moved.value);
@@ -199,7 +246,8 @@ Recorder::Values Recorder::run_view(const c10::OperatorHandle& op, const Values&
   std::vector<TensorType> types = infer_types(node, self.value->type.device, graph_.default_float, assume_);
   std::vector<at::Tensor> views;
   for (Value* view : memory_.append(std::move(node), std::move(types))->results) {
-    views.push_back(memory_.new_view(self, {view->type.sizes, view->type.strides, origin + view->type.offset}, view));
+    views.push_back(
+        memory_.new_view(self, {view->type.sizes, view->type.strides, origin + view->type.offset}, view));
   }
   return pack_results(op.schema(), args, views);
 }
@@ -213,11 +261,13 @@ Recorder::Values Recorder::run_through_functional(const c10::OperatorHandle& op,
     TraceTensor& target = traced(args[facts.written[k]].toTensor());
     for (const IValue& input : inputs) {
       const TraceTensor* source = is_tensor(input) ? TraceTensor::of(input.toTensor()) : nullptr;
-      require(source == nullptr || !overlap_in_part(target, *source, assume_), "its source and its target overlap");
+      require(source == nullptr || !overlap_in_part(target, *source, assume_),
+              "its source and its target overlap");
     }
     Value* value = memory_.read(traced(results[k].toTensor()));
     const TensorType& type = target.value->type;
-    require(has_out ? value->type.dtype == type.dtype : c10::canCast(to_scalar_type(value->type.dtype), to_scalar_type(type.dtype)),
+    require(has_out ? value->type.dtype == type.dtype
+                    : c10::canCast(to_scalar_type(value->type.dtype), to_scalar_type(type.dtype)),
             "its result is ", value->type.dtype, " and its target ", type.dtype);
     if (assume_.same(value->type.sizes, target.layout.sizes)) {
       memory_.write(target, value);
@@ -243,11 +293,13 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
   std::vector<bool> is_returned;
   std::optional<std::vector<TensorType>> types = infer(facts, node);
   if (types) {
+    if (facts.name == "aten::convolution") settle_convolution_layout(args, types->front(), assume_);
     is_returned.resize(types->size() - targets.size(), true);
   } else {
     types.emplace();
     const bool returns_fresh = !std::ranges::all_of(op.schema().returns(), is_written);
-    for (std::optional<TensorType>& type : returns_fresh ? context_.infer_elsewhere(op, args) : std::vector<std::optional<TensorType>>()) {
+    for (std::optional<TensorType>& type :
+         returns_fresh ? context_.infer_elsewhere(op, args) : std::vector<std::optional<TensorType>>()) {
       is_returned.push_back(type.has_value());
       if (type) types->push_back(*std::move(type));
     }
@@ -256,11 +308,13 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
       for (const IValue& arg : args) {
         for_each_leaf(arg, [&](const IValue& leaf) {
           const TraceTensor* other = is_tensor(leaf) ? TraceTensor::of(leaf.toTensor()) : nullptr;
-          require(other == nullptr || other == target || other->memory != target->memory || facts.name.starts_with("aten::"),
+          require(other == nullptr || other == target || other->memory != target->memory ||
+                      facts.name.starts_with("aten::"),
                   "it writes to memory that another of its arguments shares");
         });
       }
-      require(!op.schema().arguments().back().is_out() || target->layout.numel() != 0, "it resizes its result");
+      require(!op.schema().arguments().back().is_out() || target->layout.numel() != 0,
+              "it resizes its result");
       types->push_back(target->value->type);
       types->back().offset = 0;
     }

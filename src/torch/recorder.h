@@ -18,7 +18,8 @@ class TraceContext {
   /// The integer behind a wrapped number, which PyTorch gives a dummy value if that is symbolic.
   virtual std::optional<c10::SymInt> symbolic_number(const at::Tensor& wrapped) = 0;
   /// For an op outside the table: each tensor that it returns, or nothing where it returns none.
-  virtual std::vector<std::optional<TensorType>> infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) = 0;
+  virtual std::vector<std::optional<TensorType>> infer_elsewhere(const c10::OperatorHandle& op,
+                                                                 c10::ArrayRef<c10::IValue> args) = 0;
   /// The value of a graph input's one element, under a guard.
   virtual c10::Scalar read_input(int input) = 0;
   virtual void depend_on_offset(int input) = 0;

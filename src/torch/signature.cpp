@@ -8,7 +8,9 @@ namespace firesteel {
 namespace {
 
 /// The keys that say what kind of tensor it is. Inference tensors differ only in the others.
-c10::DispatchKeySet kind_of(const at::Tensor& tensor) { return tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView; }
+c10::DispatchKeySet kind_of(const at::Tensor& tensor) {
+  return tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+}
 
 uint64_t bits_of(const Argument& arg) {
   if (const auto* real = std::get_if<double>(&arg)) return std::bit_cast<uint64_t>(*real);
@@ -16,7 +18,9 @@ uint64_t bits_of(const Argument& arg) {
   return address ? reinterpret_cast<uintptr_t>(*address) : 0;
 }
 
-std::string_view bytes_of(const at::Tensor& scalar) { return {static_cast<const char*>(scalar.const_data_ptr()), scalar.itemsize()}; }
+std::string_view bytes_of(const at::Tensor& scalar) {
+  return {static_cast<const char*>(scalar.const_data_ptr()), scalar.itemsize()};
+}
 
 /// Symbols are numbered as they first appear, so each is bound there and compared afterwards.
 class Binder {
@@ -26,12 +30,14 @@ class Binder {
   bool fits(const Expr& expr, int64_t value) {
     if (expr.is_constant()) return expr.constant() == value;
     const Atom* symbol = expr.as_atom();
-    if (symbol == nullptr || symbol->kind != AtomKind::Size || symbol->id != bound_) return expr.evaluate(sizes_) == value;
+    if (symbol == nullptr || symbol->kind != AtomKind::Size || symbol->id != bound_)
+      return expr.evaluate(sizes_) == value;
     sizes_[bound_++] = value;
     return value >= symbol->range.low && value <= symbol->range.high;
   }
   bool fits(const Sizes& exprs, c10::IntArrayRef values) {
-    return std::ranges::equal(exprs, values, [&](const Expr& expr, int64_t value) { return fits(expr, value); });
+    return std::ranges::equal(exprs, values,
+                              [&](const Expr& expr, int64_t value) { return fits(expr, value); });
   }
 
  private:
@@ -42,7 +48,8 @@ class Binder {
 }  // namespace
 
 bool is_plain(const at::Tensor& tensor) {
-  const c10::DispatchKeySet functions = kind_of(tensor) - c10::autocast_dispatch_keyset - c10::DispatchKeySet(c10::DispatchKey::Dense);
+  const c10::DispatchKeySet functions =
+      kind_of(tensor) - c10::autocast_dispatch_keyset - c10::DispatchKeySet(c10::DispatchKey::Dense);
   return functions.highestFunctionalityKey() == c10::DispatchKey::Undefined && !tensor.is_meta();
 }
 
@@ -66,13 +73,16 @@ std::vector<Overlap> find_overlaps(Arguments args, std::span<const int> mutated)
     const auto begin = reinterpret_cast<intptr_t>(tensor->const_data_ptr());
     extents.push_back({begin, begin + span * static_cast<int64_t>(tensor->itemsize()), position});
   }
-  std::ranges::sort(extents, {}, [](const Extent& extent) { return std::pair(extent.begin, extent.position); });
+  std::ranges::sort(extents, {},
+                    [](const Extent& extent) { return std::pair(extent.begin, extent.position); });
   std::vector<Overlap> overlaps;
   for (size_t first = 0, next = 0; first < extents.size(); first = next) {
     intptr_t end = extents[first].end;
-    for (next = first + 1; next < extents.size() && extents[next].begin < end; ++next) end = std::max(end, extents[next].end);
+    for (next = first + 1; next < extents.size() && extents[next].begin < end; ++next)
+      end = std::max(end, extents[next].end);
     const std::span group(extents.data() + first, next - first);
-    if (group.size() == 1 || std::ranges::find_first_of(group, mutated, {}, &Extent::position) == group.end()) continue;
+    if (group.size() == 1 || std::ranges::find_first_of(group, mutated, {}, &Extent::position) == group.end())
+      continue;
     Overlap& overlap = overlaps.emplace_back(Overlap{.bytes = end - group[0].begin});
     for (const Extent& extent : group) {
       overlap.members.push_back(extent.position);
@@ -84,7 +94,8 @@ std::vector<Overlap> find_overlaps(Arguments args, std::span<const int> mutated)
 }
 
 Signature::Signature(Arguments args, std::span<const Dynamism> dynamism) {
-  for (size_t position = 0; position < args.size(); ++position) add(args[position], dynamism.empty() ? Dynamism() : dynamism[position]);
+  for (size_t position = 0; position < args.size(); ++position)
+    add(args[position], dynamism.empty() ? Dynamism() : dynamism[position]);
 }
 
 void Signature::add(const Argument& arg, const Dynamism& dynamism) {
@@ -115,7 +126,9 @@ Expr Signature::symbol_for(const std::optional<DynamicSize>& dynamic, int64_t va
 }
 
 Layout Signature::symbolic_layout(const at::Tensor& tensor, const Dynamism& dynamism) {
-  Layout layout{{tensor.sizes().begin(), tensor.sizes().end()}, {tensor.strides().begin(), tensor.strides().end()}, tensor.storage_offset()};
+  Layout layout{{tensor.sizes().begin(), tensor.sizes().end()},
+                {tensor.strides().begin(), tensor.strides().end()},
+                tensor.storage_offset()};
   const int rank = layout.rank();
   if (std::ssize(dynamism) != 2 * rank) return layout;
   // Sizes of zero and one change what ops do, so they get programs of their own.
@@ -145,7 +158,9 @@ Layout Signature::symbolic_layout(const at::Tensor& tensor, const Dynamism& dyna
   return layout;
 }
 
-void Signature::fix_contents(int position, const at::Tensor& tensor) { parameters_[position].contents = bytes_of(tensor); }
+void Signature::fix_contents(int position, const at::Tensor& tensor) {
+  parameters_[position].contents = bytes_of(tensor);
+}
 
 bool Signature::matches(Arguments args, std::span<int64_t> sizes) const {
   if (args.size() != parameters_.size()) return false;
@@ -158,7 +173,8 @@ bool Signature::matches(Arguments args, std::span<int64_t> sizes) const {
       if (kind_of(*tensor) != expected.keys) return false;
       if (expected.dtype == caffe2::TypeMeta()) continue;  // it was not traced
       const bool fits = tensor->dtype() == expected.dtype && tensor->device() == expected.device &&
-                        tensor->requires_grad() == expected.requires_grad && binder.fits(expected.layout.sizes, tensor->sizes()) &&
+                        tensor->requires_grad() == expected.requires_grad &&
+                        binder.fits(expected.layout.sizes, tensor->sizes()) &&
                         binder.fits(expected.layout.strides, tensor->strides()) &&
                         (!expected.offset_matters || expected.layout.offset == tensor->storage_offset()) &&
                         (expected.contents.empty() || expected.contents == bytes_of(*tensor));
@@ -169,7 +185,8 @@ bool Signature::matches(Arguments args, std::span<int64_t> sizes) const {
       return false;
     }
   }
-  return std::ranges::all_of(guards, [&](const Expr& guard) { return guard.evaluate(sizes) != 0; }) && find_overlaps(args, mutated) == overlaps;
+  return std::ranges::all_of(guards, [&](const Expr& guard) { return guard.evaluate(sizes) != 0; }) &&
+         find_overlaps(args, mutated) == overlaps;
 }
 
 }  // namespace firesteel

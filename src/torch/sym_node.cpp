@@ -52,11 +52,15 @@ Expr ExprNode::expr_of(const c10::SymNode& node) {
   return *known;
 }
 
-c10::SymNode ExprNode::make(Expr expr, bool is_condition) const { return c10::make_intrusive<ExprNode>(std::move(expr), is_condition, assume_); }
+c10::SymNode ExprNode::make(Expr expr, bool is_condition) const {
+  return c10::make_intrusive<ExprNode>(std::move(expr), is_condition, assume_);
+}
 
 std::string ExprNode::str() { return concat(expr_); }
 
-std::optional<int64_t> ExprNode::maybe_as_int() { return expr_.is_constant() && !is_condition_ ? std::optional(expr_.constant()) : std::nullopt; }
+std::optional<int64_t> ExprNode::maybe_as_int() {
+  return expr_.is_constant() && !is_condition_ ? std::optional(expr_.constant()) : std::nullopt;
+}
 
 c10::SymNode ExprNode::wrap_float(double value) { return c10::make_intrusive<RealNode>(value); }
 
@@ -74,11 +78,13 @@ c10::SymNode ExprNode::pow(Other other) {
 
 c10::SymNode ExprNode::is_dense_as(Nodes sizes, Nodes strides, MemoryFormat format) {
   const Layout layout = layout_of(sizes, strides);
-  if (format != MemoryFormat::Contiguous && layout.rank() != (format == MemoryFormat::ChannelsLast ? 4 : 5)) return wrap_bool(false);
+  if (format != MemoryFormat::Contiguous && layout.rank() != (format == MemoryFormat::ChannelsLast ? 4 : 5))
+    return wrap_bool(false);
   if (format == MemoryFormat::Contiguous && assume_->same(layout.numel(), 0)) return wrap_bool(true);
   const Sizes expected = strides_for(layout.sizes, format);
   return wrap_bool(std::ranges::all_of(all_dims(layout.rank()), [&](int dim) {
-    return layout.strides[dim] == expected[dim] || assume_->same(layout.sizes[dim], 1) || assume_->same(layout.strides[dim], expected[dim]);
+    return layout.strides[dim] == expected[dim] || assume_->same(layout.sizes[dim], 1) ||
+           assume_->same(layout.strides[dim], expected[dim]);
   }));
 }
 
@@ -86,10 +92,13 @@ c10::SymNode ExprNode::suggests(Nodes sizes, Nodes strides, MemoryFormat format)
   return wrap_bool(suggested_format(layout_of(sizes, strides), *assume_) == format);
 }
 
-c10::SymNode ExprNode::is_non_overlapping_and_dense(Nodes sizes, Nodes strides) { return wrap_bool(is_dense(layout_of(sizes, strides), *assume_)); }
+c10::SymNode ExprNode::is_non_overlapping_and_dense(Nodes sizes, Nodes strides) {
+  return wrap_bool(is_dense(layout_of(sizes, strides), *assume_));
+}
 
 c10::SymInt to_symint(const Expr& expr, const SharedAssumptions& assume) {
-  return expr.is_constant() ? c10::SymInt(expr.constant()) : c10::SymInt(c10::SymNode(c10::make_intrusive<ExprNode>(expr, false, assume)));
+  return expr.is_constant() ? c10::SymInt(expr.constant())
+                            : c10::SymInt(c10::SymNode(c10::make_intrusive<ExprNode>(expr, false, assume)));
 }
 
 Expr to_expr(const c10::SymInt& integer) {

@@ -52,14 +52,26 @@ class ExprNode final : public c10::SymNodeImpl {
   c10::SymNode sym_not() override { return make(1 - expr_, true); }
   c10::SymNode sym_and(Other other) override { return make(expr_ * expr_of(other), true); }
   c10::SymNode sym_or(Other other) override { return make(1 - (1 - expr_) * (1 - expr_of(other)), true); }
-  c10::SymNode sym_ite(Other yes, Other no) override { return make(select(expr_, expr_of(yes), expr_of(no)), yes->is_bool()); }
+  c10::SymNode sym_ite(Other yes, Other no) override {
+    return make(select(expr_, expr_of(yes), expr_of(no)), yes->is_bool());
+  }
 
   using Nodes = c10::ArrayRef<c10::SymNode>;
-  c10::SymNode is_contiguous(Nodes sizes, Nodes strides) override { return is_dense_as(sizes, strides, MemoryFormat::Contiguous); }
-  c10::SymNode is_channels_last_contiguous_2d(Nodes sizes, Nodes strides) override { return is_dense_as(sizes, strides, MemoryFormat::ChannelsLast); }
-  c10::SymNode is_channels_last_contiguous_3d(Nodes sizes, Nodes strides) override { return is_dense_as(sizes, strides, MemoryFormat::ChannelsLast3d); }
-  c10::SymNode is_channels_last_strides_2d(Nodes sizes, Nodes strides) override { return suggests(sizes, strides, MemoryFormat::ChannelsLast); }
-  c10::SymNode is_channels_last_strides_3d(Nodes sizes, Nodes strides) override { return suggests(sizes, strides, MemoryFormat::ChannelsLast3d); }
+  c10::SymNode is_contiguous(Nodes sizes, Nodes strides) override {
+    return is_dense_as(sizes, strides, MemoryFormat::Contiguous);
+  }
+  c10::SymNode is_channels_last_contiguous_2d(Nodes sizes, Nodes strides) override {
+    return is_dense_as(sizes, strides, MemoryFormat::ChannelsLast);
+  }
+  c10::SymNode is_channels_last_contiguous_3d(Nodes sizes, Nodes strides) override {
+    return is_dense_as(sizes, strides, MemoryFormat::ChannelsLast3d);
+  }
+  c10::SymNode is_channels_last_strides_2d(Nodes sizes, Nodes strides) override {
+    return suggests(sizes, strides, MemoryFormat::ChannelsLast);
+  }
+  c10::SymNode is_channels_last_strides_3d(Nodes sizes, Nodes strides) override {
+    return suggests(sizes, strides, MemoryFormat::ChannelsLast3d);
+  }
   c10::SymNode is_non_overlapping_and_dense(Nodes sizes, Nodes strides) override;
 
   int64_t int_() override { return assume_->specialize(expr_); }

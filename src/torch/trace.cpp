@@ -8,7 +8,9 @@
 namespace firesteel {
 namespace {
 
-const TraceStorage* root_of(const TraceStorage* storage) { return storage->alias_of ? root_of(storage->alias_of.get()) : storage; }
+const TraceStorage* root_of(const TraceStorage* storage) {
+  return storage->alias_of ? root_of(storage->alias_of.get()) : storage;
+}
 
 const TraceTensor* trace_tensor_in(const Trace::Traced& traced) {
   const auto* tensor = std::get_if<at::Tensor>(&traced);
@@ -18,8 +20,12 @@ const TraceTensor* trace_tensor_in(const Trace::Traced& traced) {
 }  // namespace
 
 Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps)
-    : args_(std::move(args)), caller_count_(args_.size()), traced_{Signature(args_, dynamism)}, memory_(traced_.graph, traced_.assume),
-      recorder_(traced_.graph, memory_, *traced_.assume, *this), stand_ins_(args_.size()) {
+    : args_(std::move(args)),
+      caller_count_(args_.size()),
+      traced_{Signature(args_, dynamism)},
+      memory_(traced_.graph, traced_.assume),
+      recorder_(traced_.graph, memory_, *traced_.assume, *this),
+      stand_ins_(args_.size()) {
   traced_.signature.overlaps = std::move(overlaps);
   traced_.graph.symbols = traced_.signature.symbols();
   traced_.graph.default_float = to_dtype(c10::get_default_dtype_as_scalartype());
@@ -29,7 +35,8 @@ at::Tensor Trace::add_input(int position, const Layout& layout) {
   const auto& real = std::get<at::Tensor>(args_[position]);
   require(is_plain(real), "an input is a tensor subclass, or is not a plain dense tensor");
   require(real.is_cpu(), "there is no code generator for the device ", real.device());
-  Value* input = traced_.graph.add_input({{layout.sizes, layout.strides, 0}, to_dtype(real.scalar_type()), real.device().str()});
+  Value* input = traced_.graph.add_input(
+      {{layout.sizes, layout.strides, 0}, to_dtype(real.scalar_type()), real.device().str()});
   const c10::InferenceMode like_real(real.is_inference());
   at::Tensor tensor = memory_.new_tensor(input, layout.offset);
   TraceTensor::of(tensor)->memory->input = static_cast<int>(bases_.size());
@@ -41,7 +48,9 @@ at::Tensor Trace::stand_in(int position) {
   if (stand_ins_[position].defined()) return stand_ins_[position];
   const auto& real = std::get<at::Tensor>(args_[position]);
   const Signature& signature = traced_.signature;
-  const auto includes = [&](const Overlap& overlap) { return std::ranges::count(overlap.members, position) != 0; };
+  const auto includes = [&](const Overlap& overlap) {
+    return std::ranges::count(overlap.members, position) != 0;
+  };
   const auto overlap = std::ranges::find_if(signature.overlaps, includes);
   if (overlap == signature.overlaps.end()) {
     stand_ins_[position] = add_input(position, signature.layout(position));
@@ -67,7 +76,8 @@ std::vector<std::optional<Trace::Traced>> Trace::make_inputs() {
     if (const auto* real = std::get_if<at::Tensor>(&args_[position])) {
       inputs[position] = stand_in(position);
       if (real->requires_grad()) stand_ins_[position].set_requires_grad(true);
-    } else if (std::holds_alternative<int64_t>(args_[position]) && !traced_.signature.integer(position).is_constant()) {
+    } else if (std::holds_alternative<int64_t>(args_[position]) &&
+               !traced_.signature.integer(position).is_constant()) {
       inputs[position] = to_symint(traced_.signature.integer(position), traced_.assume);
     }
   }
@@ -94,7 +104,9 @@ c10::Scalar Trace::read_input(int input) {
   return real.item();
 }
 
-void Trace::depend_on_offset(int input) { traced_.signature.fix_storage_offset(traced_.input_arguments[input]); }
+void Trace::depend_on_offset(int input) {
+  traced_.signature.fix_storage_offset(traced_.input_arguments[input]);
+}
 
 void Trace::depend_on_offsets() {
   for (int input = 0; input < std::ssize(bases_); ++input) depend_on_offset(input);
@@ -103,7 +115,8 @@ void Trace::depend_on_offsets() {
 std::vector<int> Trace::mutated_arguments() const {
   std::vector<int> mutated;
   for (int position = 0; position < std::ssize(stand_ins_); ++position) {
-    if (stand_ins_[position].defined() && TraceTensor::of(stand_ins_[position])->memory->version > 0) mutated.push_back(position);
+    if (stand_ins_[position].defined() && TraceTensor::of(stand_ins_[position])->memory->version > 0)
+      mutated.push_back(position);
   }
   return mutated;
 }
@@ -111,7 +124,8 @@ std::vector<int> Trace::mutated_arguments() const {
 std::vector<Overlap> Trace::overlaps_found() const {
   std::vector<Overlap> overlaps = find_overlaps(args_, mutated_arguments());
   for (const Overlap& overlap : overlaps) {
-    require(std::ranges::max(overlap.members) < static_cast<int>(caller_count_), "it writes to memory that a constant of the graph shares");
+    require(std::ranges::max(overlap.members) < static_cast<int>(caller_count_),
+            "it writes to memory that a constant of the graph shares");
   }
   return overlaps;
 }
@@ -124,19 +138,22 @@ OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced>
   for (int position = 0; position < std::ssize(traced_.outputs); ++position) {
     if (trace_tensor_in(outputs[position]) == &tensor) return {Source::EarlierOutput, position};
   }
-  const auto same = std::ranges::find_if(stand_ins_, [&](const at::Tensor& input) { return input.is_same(ours); });
+  const auto same =
+      std::ranges::find_if(stand_ins_, [&](const at::Tensor& input) { return input.is_same(ours); });
   if (same != stand_ins_.end()) return {Source::Argument, static_cast<int>(same - stand_ins_.begin())};
 
   const TraceStorage& storage = *tensor.memory;
   Layout view = tensor.layout;
   view.offset = view.offset - storage.layout.offset;
-  if (storage.input >= 0) return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
+  if (storage.input >= 0)
+    return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
   require(!output.requires_grad(), "it makes a tensor that requires a gradient");
 
   bool is_alone = true;
   for (const Traced& other : outputs) {
     const TraceTensor* sibling = trace_tensor_in(other);
-    if (sibling == nullptr || sibling == &tensor || root_of(sibling->memory.get()) != root_of(&storage)) continue;
+    if (sibling == nullptr || sibling == &tensor || root_of(sibling->memory.get()) != root_of(&storage))
+      continue;
     require(sibling->memory == tensor.memory, "two outputs view the same memory as different dtypes");
     is_alone = false;
   }
@@ -149,7 +166,8 @@ OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced>
     return {Source::Result, entry->second};
   }
   if (is_new) results.push_back({storage.contents, storage.layout.strides});
-  return {Source::Result, entry->second, tensor.layout == storage.layout ? std::nullopt : std::optional(view)};
+  return {Source::Result, entry->second,
+          tensor.layout == storage.layout ? std::nullopt : std::optional(view)};
 }
 
 void Trace::finish(std::span<const Traced> outputs) {
@@ -159,16 +177,21 @@ void Trace::finish(std::span<const Traced> outputs) {
     if (const auto* integer = std::get_if<c10::SymInt>(&output)) {
       recipe = {.source = Source::Integer, .value = to_expr(*integer)};
     } else if (const auto* condition = std::get_if<c10::SymBool>(&output)) {
-      recipe = {.source = Source::Condition, .value = condition->is_heap_allocated() ? ExprNode::expr_of(condition->toSymNodeImpl()) : Expr(condition->as_bool_unchecked())};
+      recipe = {.source = Source::Condition,
+                .value = condition->is_heap_allocated() ? ExprNode::expr_of(condition->toSymNodeImpl())
+                                                        : Expr(condition->as_bool_unchecked())};
     } else {
       recipe = recipe_for(std::get<at::Tensor>(output), outputs);
     }
     traced_.outputs.push_back(std::move(recipe));
   }
-  for (const at::Tensor& input : stand_ins_) require(!input.defined() || !input.grad_fn(), "it writes a value that needs a gradient into an input");
+  for (const at::Tensor& input : stand_ins_)
+    require(!input.defined() || !input.grad_fn(), "it writes a value that needs a gradient into an input");
   for (size_t input = 0; input < bases_.size(); ++input) {
     const TraceStorage& storage = *TraceTensor::of(bases_[input])->memory;
-    if (storage.version > 0) traced_.graph.outputs.push_back({storage.contents, storage.layout.strides, traced_.graph.inputs[input]});
+    if (storage.version > 0)
+      traced_.graph.outputs.push_back(
+          {storage.contents, storage.layout.strides, traced_.graph.inputs[input]});
   }
   traced_.signature.mutated = mutated_arguments();
 }

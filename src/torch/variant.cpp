@@ -9,7 +9,10 @@
 namespace firesteel {
 
 Variant::Variant(TracedGraph& traced, bool compiles)
-    : signature_(traced.signature), captured_(traced.captured), input_arguments_(traced.input_arguments), outputs_(traced.outputs) {
+    : signature_(traced.signature),
+      captured_(traced.captured),
+      input_arguments_(traced.input_arguments),
+      outputs_(traced.outputs) {
   if (!compiles) return;
   auto last = std::chrono::steady_clock::now();
   const auto lap = [&](std::string_view stage) {
@@ -30,7 +33,9 @@ Variant::Variant(TracedGraph& traced, bool compiles)
 size_t Variant::size_count() const { return signature_.symbols().size() + 2; }
 
 std::vector<Variant::Returned> Variant::run(Arguments args, std::span<const int64_t> sizes) const {
-  const auto tensor_at = [&](int position) -> const at::Tensor& { return std::get<at::Tensor>(args[position]); };
+  const auto tensor_at = [&](int position) -> const at::Tensor& {
+    return std::get<at::Tensor>(args[position]);
+  };
   for (const int position : signature_.mutated) {
     // Asking for mutable data ends any copy-on-write sharing.
     tensor_at(position).mutable_data_ptr();
@@ -51,7 +56,8 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<const int6
     at::Tensor tensor = recipe.source == Result ? results[recipe.position] : tensor_at(recipe.position);
     if (recipe.detaches && tensor.requires_grad()) tensor = tensor.detach();
     if (const std::optional<Layout>& view = recipe.view) {
-      tensor = tensor.as_strided(evaluate(view->sizes, sizes), evaluate(view->strides, sizes), tensor.storage_offset() + view->offset.evaluate(sizes));
+      tensor = tensor.as_strided(evaluate(view->sizes, sizes), evaluate(view->strides, sizes),
+                                 tensor.storage_offset() + view->offset.evaluate(sizes));
     }
     returned.emplace_back(std::move(tensor));
   }

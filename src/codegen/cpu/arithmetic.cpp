@@ -31,7 +31,8 @@ llvm::Type* Arithmetic::memory_type(DType dtype, int lanes) const {
 Value* Arithmetic::constant(const Number& number, DType dtype) {
   if (is_half(dtype)) return cast(constant(number, DType::F32), DType::F32, dtype);
   if (is_float(dtype)) return llvm::ConstantFP::get(register_type(dtype), as_double(number));
-  return ConstantInt::get(register_type(dtype), static_cast<uint64_t>(std::get<int64_t>(number)), !is_unsigned(dtype));
+  return ConstantInt::get(register_type(dtype), static_cast<uint64_t>(std::get<int64_t>(number)),
+                          !is_unsigned(dtype));
 }
 
 Value* Arithmetic::spread(Value* value, int lanes) {
@@ -49,7 +50,8 @@ Value* Arithmetic::round_to_bfloat16(Value* value) {
   llvm::Type* words = register_type(DType::I32, lanes);
   Value* bits = ir_.CreateBitCast(value, words);
   Value* to_even = ir_.CreateAdd(ir_.CreateAnd(ir_.CreateLShr(bits, 16), 1), ConstantInt::get(words, 0x7FFF));
-  Value* rounded = ir_.CreateSelect(ir_.CreateFCmpUNO(value, value), ConstantInt::get(words, 0x7FC00000), ir_.CreateAdd(bits, to_even));
+  Value* rounded = ir_.CreateSelect(ir_.CreateFCmpUNO(value, value), ConstantInt::get(words, 0x7FC00000),
+                                    ir_.CreateAdd(bits, to_even));
   return ir_.CreateTrunc(ir_.CreateLShr(rounded, 16), register_type(DType::BF16, lanes));
 }
 
@@ -59,11 +61,15 @@ Value* Arithmetic::cast(Value* value, DType from, DType to) {
   llvm::Type* target = register_type(to, lanes);
   llvm::Type* floats = register_type(DType::F32, lanes);
   llvm::Type* halves = floats->getWithNewType(ir_.getHalfTy());
-  if (from == DType::F16) return cast(ir_.CreateFPExt(ir_.CreateBitCast(value, halves), floats), DType::F32, to);
+  if (from == DType::F16)
+    return cast(ir_.CreateFPExt(ir_.CreateBitCast(value, halves), floats), DType::F32, to);
   if (from == DType::BF16) {
-    return cast(ir_.CreateBitCast(ir_.CreateShl(ir_.CreateZExt(value, register_type(DType::I32, lanes)), 16), floats), DType::F32, to);
+    return cast(
+        ir_.CreateBitCast(ir_.CreateShl(ir_.CreateZExt(value, register_type(DType::I32, lanes)), 16), floats),
+        DType::F32, to);
   }
-  if (to == DType::F16) return ir_.CreateBitCast(ir_.CreateFPTrunc(cast(value, from, DType::F32), halves), target);
+  if (to == DType::F16)
+    return ir_.CreateBitCast(ir_.CreateFPTrunc(cast(value, from, DType::F32), halves), target);
   if (to == DType::BF16) return round_to_bfloat16(cast(value, from, DType::F32));
   if (to == DType::Bool) {
     Value* zero = llvm::Constant::getNullValue(value->getType());
@@ -75,7 +81,8 @@ Value* Arithmetic::cast(Value* value, DType from, DType to) {
   }
   if (is_float(to)) return ir_.CreateFPCast(value, target);
   // Narrow integers wrap from a wider conversion, as in eager. Freezing tames a value out of range.
-  Value* wide = ir_.CreateFPToSI(value, register_type(to == DType::I64 || to == DType::U8 ? DType::I64 : DType::I32, lanes));
+  Value* wide = ir_.CreateFPToSI(
+      value, register_type(to == DType::I64 || to == DType::U8 ? DType::I64 : DType::I32, lanes));
   return ir_.CreateTrunc(ir_.CreateFreeze(wide), target);
 }
 
@@ -92,7 +99,9 @@ Value* Arithmetic::on_floats(ScalarOp op, DType dtype, const std::vector<Value*>
   Value* b = x.back();
   const auto unary = [&](intrinsic::ID id) { return ir_.CreateUnaryIntrinsic(id, a); };
   // The inner select is one instruction, and keeps a NaN in `a`.
-  const auto extreme = [&](Value* takes_b) { return ir_.CreateSelect(ir_.CreateFCmpUNO(b, b), b, ir_.CreateSelect(takes_b, b, a)); };
+  const auto extreme = [&](Value* takes_b) {
+    return ir_.CreateSelect(ir_.CreateFCmpUNO(b, b), b, ir_.CreateSelect(takes_b, b, a));
+  };
   switch (op) {
     case Equal: return ir_.CreateFCmpOEQ(a, b);
     case NotEqual: return ir_.CreateFCmpUNE(a, b);
@@ -125,15 +134,19 @@ Value* Arithmetic::on_integers(ScalarOp op, DType dtype, const std::vector<Value
   Value* zero = ConstantInt::get(type, 0);
   const auto divide = [&](bool remainder) -> Value* {
     // Lanes that are masked off may hold zero, and the lowest integer over -1 would trap too.
-    Value* negates = is_signed ? ir_.CreateICmpEQ(b, llvm::Constant::getAllOnesValue(type)) : ConstantInt::getFalse(type->getWithNewBitWidth(1));
-    Value* divisor = ir_.CreateSelect(ir_.CreateOr(negates, ir_.CreateICmpEQ(b, zero)), ConstantInt::get(type, 1), b);
+    Value* negates = is_signed ? ir_.CreateICmpEQ(b, llvm::Constant::getAllOnesValue(type))
+                               : ConstantInt::getFalse(type->getWithNewBitWidth(1));
+    Value* divisor =
+        ir_.CreateSelect(ir_.CreateOr(negates, ir_.CreateICmpEQ(b, zero)), ConstantInt::get(type, 1), b);
     if (!is_signed) return remainder ? ir_.CreateURem(a, divisor) : ir_.CreateUDiv(a, divisor);
-    return remainder ? ir_.CreateSRem(a, divisor) : ir_.CreateSelect(negates, ir_.CreateNeg(a), ir_.CreateSDiv(a, divisor));
+    return remainder ? ir_.CreateSRem(a, divisor)
+                     : ir_.CreateSelect(negates, ir_.CreateNeg(a), ir_.CreateSDiv(a, divisor));
   };
   const auto shift = [&](llvm::Instruction::BinaryOps kind) {
     Value* last = ConstantInt::get(type, type->getScalarSizeInBits() - 1);
     Value* shifted = ir_.CreateBinOp(kind, a, ir_.CreateBinaryIntrinsic(intrinsic::umin, b, last));
-    return kind == llvm::Instruction::AShr ? shifted : ir_.CreateSelect(ir_.CreateICmpUGT(b, last), zero, shifted);
+    return kind == llvm::Instruction::AShr ? shifted
+                                           : ir_.CreateSelect(ir_.CreateICmpUGT(b, last), zero, shifted);
   };
   const bool is_bool = dtype == DType::Bool;
   switch (op) {
@@ -148,8 +161,12 @@ Value* Arithmetic::on_integers(ScalarOp op, DType dtype, const std::vector<Value
     case Rem: return divide(true);
     case Neg: return ir_.CreateNeg(a);
     case Abs: return is_signed ? ir_.CreateBinaryIntrinsic(intrinsic::abs, a, ir_.getFalse()) : a;
-    case Max: return is_bool ? ir_.CreateOr(a, b) : ir_.CreateBinaryIntrinsic(is_signed ? intrinsic::smax : intrinsic::umax, a, b);
-    case Min: return is_bool ? ir_.CreateAnd(a, b) : ir_.CreateBinaryIntrinsic(is_signed ? intrinsic::smin : intrinsic::umin, a, b);
+    case Max:
+      return is_bool ? ir_.CreateOr(a, b)
+                     : ir_.CreateBinaryIntrinsic(is_signed ? intrinsic::smax : intrinsic::umax, a, b);
+    case Min:
+      return is_bool ? ir_.CreateAnd(a, b)
+                     : ir_.CreateBinaryIntrinsic(is_signed ? intrinsic::smin : intrinsic::umin, a, b);
     case And: return ir_.CreateAnd(a, b);
     case Or: return ir_.CreateOr(a, b);
     case Xor: return ir_.CreateXor(a, b);

@@ -42,7 +42,8 @@ class Arithmetic {
   Value* fma(Value* a, Value* b, Value* c);
   Value* polynomial(Value* x, std::span<const float> coefficients);
   Value* exp(Value* x);
-  Value* odd_rational(Value* x, float limit, std::span<const float> numerator, std::span<const float> denominator);
+  Value* odd_rational(Value* x, float limit, std::span<const float> numerator,
+                      std::span<const float> denominator);
   Value* math_function(ScalarOp op, DType dtype, const std::vector<Value*>& x);
   Value* call_in_parts(const std::string& name, int lanes, const std::vector<Value*>& x);
 

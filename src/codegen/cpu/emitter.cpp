@@ -27,8 +27,13 @@ struct Partial {
 class Emitter {
  public:
   Emitter(llvm::Function* function, const Kernel& kernel, const VectorPlan& plan, Isa isa)
-      : function_(function), kernel_(kernel), plan_(plan), isa_(isa),
-        ir_(llvm::BasicBlock::Create(function->getContext(), "", function)), math_(ir_, isa), at_(ir_, math_, function->getArg(kSizes)) {}
+      : function_(function),
+        kernel_(kernel),
+        plan_(plan),
+        isa_(isa),
+        ir_(llvm::BasicBlock::Create(function->getContext(), "", function)),
+        math_(ir_, isa),
+        at_(ir_, math_, function->getArg(kSizes)) {}
 
   void emit() {
     find_buffers();
@@ -40,7 +45,9 @@ class Emitter {
     }
     if (has_checks_) {
       Value* failure = get(failure_);
-      when(ir_.CreateIsNotNull(failure), [&] { ir_.CreateStore(failure, function_->getArg(kFailure))->setAtomic(llvm::AtomicOrdering::Monotonic); });
+      when(ir_.CreateIsNotNull(failure), [&] {
+        ir_.CreateStore(failure, function_->getArg(kFailure))->setAtomic(llvm::AtomicOrdering::Monotonic);
+      });
     }
     ir_.CreateRetVoid();
   }
@@ -71,7 +78,8 @@ class Emitter {
       } else if (buffer.role == Role::Local) {
         bases_.push_back(ir_.CreatePtrAdd(function_->getArg(kScratchOrTile), at_.scalar(starts[number])));
       } else {
-        bases_.push_back(ir_.CreateLoad(ir_.getPtrTy(), ir_.CreateConstGEP1_64(ir_.getPtrTy(), function_->getArg(kBuffers), number)));
+        bases_.push_back(ir_.CreateLoad(
+            ir_.getPtrTy(), ir_.CreateConstGEP1_64(ir_.getPtrTy(), function_->getArg(kBuffers), number)));
       }
     }
   }
@@ -79,7 +87,8 @@ class Emitter {
   // Control flow.
 
   void when(Value* condition, Body body) {
-    if (const auto* known = llvm::dyn_cast<llvm::ConstantInt>(condition)) return known->isOne() ? body() : void();
+    if (const auto* known = llvm::dyn_cast<llvm::ConstantInt>(condition))
+      return known->isOne() ? body() : void();
     llvm::BasicBlock* inside = new_block();
     llvm::BasicBlock* after = new_block();
     ir_.CreateCondBr(condition, inside, after);
@@ -115,8 +124,10 @@ class Emitter {
       if (!is_vector) return body();
       Value* tail = nullptr;
       if (masked) {
-        Value* left = ir_.CreateTrunc(least(ir_.CreateSub(end, first), ir_.getInt64(lanes.count)), ir_.getInt32Ty());
-        tail = ir_.CreateICmpSLT(at_.lane_numbers(ir_.getInt32Ty(), lanes.count), math_.spread(left, lanes.count));
+        Value* left =
+            ir_.CreateTrunc(least(ir_.CreateSub(end, first), ir_.getInt64(lanes.count)), ir_.getInt32Ty());
+        tail = ir_.CreateICmpSLT(at_.lane_numbers(ir_.getInt32Ty(), lanes.count),
+                                 math_.spread(left, lanes.count));
       }
       at_.enter(lanes, tail);
       body();
@@ -127,11 +138,14 @@ class Emitter {
       return loop(begin, end, is_vector ? lanes.count : 1, [&](Value* first) { step(first, !is_whole); });
     }
     Value* split = ir_.CreateSub(end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(lanes.count)));
-    when(ir_.CreateICmpSLT(begin, split), [&] { loop(begin, split, lanes.count, [&](Value* first) { step(first, false); }); });
+    when(ir_.CreateICmpSLT(begin, split),
+         [&] { loop(begin, split, lanes.count, [&](Value* first) { step(first, false); }); });
     when(ir_.CreateICmpSLT(split, end), [&] { step(split, true); });
   }
 
-  static bool divides(const Lanes& lanes) { return divide_exactly(extent_of(lanes.loop), lanes.count).has_value(); }
+  static bool divides(const Lanes& lanes) {
+    return divide_exactly(extent_of(lanes.loop), lanes.count).has_value();
+  }
 
   /// Short loops are unrolled while the copies of the body stay within `budget`.
   void nest(std::span<const Expr> loops, const Lanes& lanes, int64_t budget, Body body) {
@@ -155,7 +169,9 @@ class Emitter {
 
   void emit_tile() {
     Value* tile = function_->getArg(kScratchOrTile);
-    const auto field = [&](int word) { return ir_.CreateLoad(ir_.getInt64Ty(), ir_.CreateConstGEP1_64(ir_.getInt64Ty(), tile, word)); };
+    const auto field = [&](int word) {
+      return ir_.CreateLoad(ir_.getInt64Ty(), ir_.CreateConstGEP1_64(ir_.getInt64Ty(), tile, word));
+    };
     Value* data = ir_.CreateLoad(ir_.getPtrTy(), tile);
     const std::array<Value*, 6> words{field(1), field(2), field(3), field(4), field(5), field(6)};
     Value* first_row = words[2];
@@ -163,7 +179,9 @@ class Emitter {
     at_.bind(kernel_.rows[0], words[1]);
     loop(first_row, words[3], 1, [&](Value* row) {
       at_.bind(kernel_.rows[1], row);
-      Value* row_data = at_.element_address(data, DType::F32, ir_.CreateSub(ir_.CreateMul(ir_.CreateSub(row, first_row), words[0]), first_column));
+      Value* row_data = at_.element_address(
+          data, DType::F32,
+          ir_.CreateSub(ir_.CreateMul(ir_.CreateSub(row, first_row), words[0]), first_column));
       index_loop(kernel_.rows[2], plan_.row_lanes, first_column, words[5], false, [&] {
         tile_element_ = at_.element_address(row_data, DType::F32, at_.scalar(kernel_.rows[2]));
         emit_stages();
@@ -206,10 +224,13 @@ class Emitter {
     for (const Stage& stage : kernel_.stages) {
       for (const Instruction& load : stage.body) {
         if (!is_transposed(load, along, across) || kernel_.buffers[load.target].role != Role::Read) continue;
-        llvm::AllocaInst* square = stack_slot(llvm::ArrayType::get(math_.memory_type(load.dtype, at_.lanes()), at_.lanes()));
-        ir_.CreateCall(transpose, {at_.element_address(bases_[load.target], load.dtype, at_.scalar(load.expr)),
-                                   at_.scalar(load.expr.slope(along).value_or(0)), least(at_.scalar(extent_of(along) - along), side),
-                                   ir_.CreateSub(end, begin), ir_.getInt64(byte_size(load.dtype)), square, side});
+        llvm::AllocaInst* square =
+            stack_slot(llvm::ArrayType::get(math_.memory_type(load.dtype, at_.lanes()), at_.lanes()));
+        ir_.CreateCall(transpose,
+                       {at_.element_address(bases_[load.target], load.dtype, at_.scalar(load.expr)),
+                        at_.scalar(load.expr.slope(along).value_or(0)),
+                        least(at_.scalar(extent_of(along) - along), side), ir_.CreateSub(end, begin),
+                        ir_.getInt64(byte_size(load.dtype)), square, side});
         squares_[&load] = square;
       }
     }
@@ -240,17 +261,23 @@ class Emitter {
     const DType dtype = stage.body[stage.value].dtype;
     const DType wide = compute_type(dtype);
     Value* old = math_.cast(read(stage.buffer, stage.offset, nullptr), dtype, wide);
-    write(stage, math_.cast(math_.apply(info(stage.combiner).op, wide, wide, {old, math_.cast(value, dtype, wide)}), wide, dtype));
+    write(stage,
+          math_.cast(math_.apply(info(stage.combiner).op, wide, wide, {old, math_.cast(value, dtype, wide)}),
+                     wide, dtype));
   }
 
   Partial combine(Combiner combiner, DType dtype, Partial a, Partial b) {
     if (!finds_position(combiner)) return {math_.apply(info(combiner).op, dtype, dtype, {a.value, b.value})};
-    const auto test = [&](ScalarOp op, Value* x, Value* y) { return math_.apply(op, dtype, DType::Bool, {x, y}); };
+    const auto test = [&](ScalarOp op, Value* x, Value* y) {
+      return math_.apply(op, dtype, DType::Bool, {x, y});
+    };
     const auto beats = [&](Value* x, Value* y) {
       Value* only_nan = ir_.CreateAnd(test(ScalarOp::NotEqual, x, x), test(ScalarOp::Equal, y, y));
-      return ir_.CreateOr(only_nan, combiner == Combiner::ArgMax ? test(ScalarOp::Less, y, x) : test(ScalarOp::Less, x, y));
+      return ir_.CreateOr(
+          only_nan, combiner == Combiner::ArgMax ? test(ScalarOp::Less, y, x) : test(ScalarOp::Less, x, y));
     };
-    Value* wins_tie = ir_.CreateAnd(ir_.CreateNot(beats(a.value, b.value)), ir_.CreateICmpSLT(b.position, a.position));
+    Value* wins_tie =
+        ir_.CreateAnd(ir_.CreateNot(beats(a.value, b.value)), ir_.CreateICmpSLT(b.position, a.position));
     Value* takes_b = ir_.CreateOr(beats(b.value, a.value), wins_tie);
     return {ir_.CreateSelect(takes_b, b.value, a.value), ir_.CreateSelect(takes_b, b.position, a.position)};
   }
@@ -258,7 +285,8 @@ class Emitter {
   Partial combine_lanes(Combiner combiner, DType dtype, Partial partial) {
     for (int half = lane_count(partial.value) / 2; half > 0; half /= 2) {
       const auto part = [&](int first) {
-        return Partial{math_.slice(partial.value, first, half), partial.position ? math_.slice(partial.position, first, half) : nullptr};
+        return Partial{math_.slice(partial.value, first, half),
+                       partial.position ? math_.slice(partial.position, first, half) : nullptr};
       };
       partial = combine(combiner, dtype, part(0), part(half));
     }
@@ -279,9 +307,10 @@ class Emitter {
     const Instruction& last = stage.body[stage.value];
     const DType running = running_type(stage, folds_lanes ? lanes : 1);
     const bool tracks = finds_position(stage.combiner);
-    const bool sums_products = stage.combiner == Combiner::Sum && last.kind == Instruction::Kind::Map && last.op == ScalarOp::Mul &&
-                               is_float(running) && running == last.dtype;
-    llvm::AllocaInst* value = variable(math_.spread(math_.constant(identity_of(stage.combiner, running), running), lanes));
+    const bool sums_products = stage.combiner == Combiner::Sum && last.kind == Instruction::Kind::Map &&
+                               last.op == ScalarOp::Mul && is_float(running) && running == last.dtype;
+    llvm::AllocaInst* value =
+        variable(math_.spread(math_.constant(identity_of(stage.combiner, running), running), lanes));
     llvm::AllocaInst* position = tracks ? variable(math_.spread(ir_.getInt64(INT64_MAX), lanes)) : nullptr;
     const auto current = [&] { return Partial{get(value), tracks ? get(position) : nullptr}; };
 
@@ -292,10 +321,12 @@ class Emitter {
       if (tracks) next.position = math_.spread(as_int64(at_.index(stage.position)), lanes);
       const Partial old = current();
       const auto factor = [&](int k) { return at_.instructions()[last.operands[k]]; };
-      next = sums_products ? Partial{math_.apply(ScalarOp::Fma, running, running, {factor(0), factor(1), old.value})}
-                           : combine(stage.combiner, running, old, next);
+      next = sums_products
+                 ? Partial{math_.apply(ScalarOp::Fma, running, running, {factor(0), factor(1), old.value})}
+                 : combine(stage.combiner, running, old, next);
       const auto update = [&](llvm::AllocaInst* slot, Value* fresh, Value* before) {
-        ir_.CreateStore(folds_lanes && at_.tail() ? ir_.CreateSelect(at_.tail(), fresh, before) : fresh, slot);
+        ir_.CreateStore(folds_lanes && at_.tail() ? ir_.CreateSelect(at_.tail(), fresh, before) : fresh,
+                        slot);
       };
       update(value, next.value, old.value);
       if (tracks) update(position, next.position, old.position);
@@ -316,24 +347,29 @@ class Emitter {
     if (is_in_register(local)) return bases_[buffer];
     if (local.role != Role::Local || plan_.row_lanes.count == 1) return nullptr;
     Value* element = at_.index(offset);
-    return lane_count(element) == 1 ? at_.element_address(bases_[buffer], local.dtype, ir_.CreateMul(element, ir_.getInt64(at_.lanes()))) : nullptr;
+    return lane_count(element) == 1 ? at_.element_address(bases_[buffer], local.dtype,
+                                                          ir_.CreateMul(element, ir_.getInt64(at_.lanes())))
+                                    : nullptr;
   }
 
   Value* read(int buffer, const Expr& offset, Value* mask) {
     const KernelBuffer& source = kernel_.buffers[buffer];
     if (source.role == Role::Tile) return at_.load_adjacent(tile_element_, source.dtype, at_.tail());
     if (source.role != Role::Local || plan_.row_lanes.count == 1) {
-      return at_.load(bases_[buffer], source.dtype, is_in_register(source) ? 0 : offset, is_in_register(source) ? nullptr : mask, source.role == Role::Read);
+      return at_.load(bases_[buffer], source.dtype, is_in_register(source) ? 0 : offset,
+                      is_in_register(source) ? nullptr : mask, source.role == Role::Read);
     }
     if (Value* address = local_vector(buffer, offset)) return at_.load_adjacent(address, source.dtype);
     // The place in the row differs from lane to lane.
-    Value* first_lane = at_.element_address(bases_[buffer], source.dtype, ir_.CreateNeg(at_.scalar(plan_.row_lanes.loop)));
+    Value* first_lane =
+        at_.element_address(bases_[buffer], source.dtype, ir_.CreateNeg(at_.scalar(plan_.row_lanes.loop)));
     return at_.load(first_lane, source.dtype, offset * at_.lanes() + plan_.row_lanes.loop, mask, false);
   }
 
   void write(const Stage& stage, Value* value) {
     const DType dtype = kernel_.buffers[stage.buffer].dtype;
-    if (Value* address = local_vector(stage.buffer, stage.offset)) return at_.store_adjacent(address, dtype, value);
+    if (Value* address = local_vector(stage.buffer, stage.offset))
+      return at_.store_adjacent(address, dtype, value);
     at_.store(bases_[stage.buffer], dtype, stage.offset, value);
   }
 
@@ -346,14 +382,17 @@ class Emitter {
     switch (instruction.kind) {
       case Instruction::Kind::Constant: return math_.constant(instruction.number, instruction.dtype);
       case Instruction::Kind::Index:
-        return instruction.dtype == DType::Bool ? ir_.CreateIsNotNeg(at_.index(instruction.expr)) : as_int64(at_.index(instruction.expr));
+        return instruction.dtype == DType::Bool ? ir_.CreateIsNotNeg(at_.index(instruction.expr))
+                                                : as_int64(at_.index(instruction.expr));
       case Instruction::Kind::Load:
         if (const auto square = squares_.find(&instruction); square != squares_.end()) {
-          return at_.load_adjacent(at_.element_address(square->second, instruction.dtype, square_offset_), instruction.dtype);
+          return at_.load_adjacent(at_.element_address(square->second, instruction.dtype, square_offset_),
+                                   instruction.dtype);
         }
         return read(instruction.target, instruction.expr, mask);
       case Instruction::Kind::Map:
-        return math_.apply(instruction.op, stage.body[instruction.operands.back()].dtype, instruction.dtype, operands);
+        return math_.apply(instruction.op, stage.body[instruction.operands.back()].dtype, instruction.dtype,
+                           operands);
       case Instruction::Kind::Check: break;
     }
     Value* fails = at_.both(ir_.CreateNot(operands[0]), mask);
@@ -365,7 +404,8 @@ class Emitter {
 
   Value* emit_body(const Stage& stage) {
     at_.instructions().clear();
-    for (const Instruction& instruction : stage.body) at_.instructions().push_back(emit_instruction(stage, instruction));
+    for (const Instruction& instruction : stage.body)
+      at_.instructions().push_back(emit_instruction(stage, instruction));
     return at_.instructions()[stage.value];
   }
 
@@ -389,18 +429,21 @@ class Emitter {
 Sizes scratch_layout(const Kernel& kernel, const VectorPlan& plan) {
   Sizes starts{0};
   for (const KernelBuffer& buffer : kernel.buffers) {
-    const Expr elements = buffer.role == Role::Local && !is_in_register(buffer) ? buffer.size * plan.row_lanes.count : 0;
+    const Expr elements =
+        buffer.role == Role::Local && !is_in_register(buffer) ? buffer.size * plan.row_lanes.count : 0;
     starts.push_back(starts.back() + ceildiv(elements * byte_size(buffer.dtype), kCacheLine) * kCacheLine);
   }
   return starts;
 }
 
-llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel, const VectorPlan& plan, Isa isa) {
+llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel,
+                            const VectorPlan& plan, Isa isa) {
   llvm::LLVMContext& context = module.getContext();
   std::vector<llvm::Type*> parameters(kBegin, llvm::PointerType::get(context, 0));
   if (!kernel.is_epilogue) parameters.resize(kEnd + 1, llvm::Type::getInt64Ty(context));
-  auto* function = llvm::Function::Create(llvm::FunctionType::get(llvm::Type::getVoidTy(context), parameters, false),
-                                          llvm::Function::ExternalLinkage, name, module);
+  auto* function =
+      llvm::Function::Create(llvm::FunctionType::get(llvm::Type::getVoidTy(context), parameters, false),
+                             llvm::Function::ExternalLinkage, name, module);
   function->setDoesNotThrow();
   // Without these, LLVM halves 512-bit vectors on CPUs where it prefers narrower ones.
   function->addFnAttr("min-legal-vector-width", "512");

@@ -18,6 +18,7 @@ inline constexpr std::string_view kTransposeSymbol = "firesteel_transpose";
 Sizes scratch_layout(const Kernel& kernel, const VectorPlan& plan);
 
 /// Adds a function with the signature of RowsFunction, or of EpilogueFunction.
-llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel, const VectorPlan& plan, Isa isa);
+llvm::Function* emit_kernel(llvm::Module& module, const std::string& name, const Kernel& kernel,
+                            const VectorPlan& plan, Isa isa);
 
 }  // namespace firesteel::cpu

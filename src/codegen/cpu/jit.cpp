@@ -38,10 +38,12 @@ T value_of(llvm::Expected<T> result) {
 }
 
 std::unique_ptr<llvm::TargetMachine> make_target(Isa isa) {
-  static const bool kInitialized = !llvm::InitializeNativeTarget() && !llvm::InitializeNativeTargetAsmPrinter();
+  static const bool kInitialized =
+      !llvm::InitializeNativeTarget() && !llvm::InitializeNativeTargetAsmPrinter();
   ensure(kInitialized, "this LLVM has no code generator for this CPU");
   orc::JITTargetMachineBuilder builder = value_of(orc::JITTargetMachineBuilder::detectHost());
-  if (builder.getTargetTriple().isX86() && isa != Isa::Avx512) builder.addFeatures({isa == Isa::Avx2 ? "-avx512f" : "-avx"});
+  if (builder.getTargetTriple().isX86() && isa != Isa::Avx512)
+    builder.addFeatures({isa == Isa::Avx2 ? "-avx512f" : "-avx"});
   // Multiplies and adds fuse only where a kernel says so.
   builder.getOptions().AllowFPOpFusion = llvm::FPOpFusion::Standard;
   builder.setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
@@ -67,7 +69,8 @@ std::string generate(std::span<const Job* const> jobs, Isa isa, llvm::CodeGenFil
     const llvm::Function* function = emit_kernel(module, symbol_of(k), *jobs[k]->kernel, jobs[k]->plan, isa);
     std::string problem;
     llvm::raw_string_ostream report(problem);
-    if (llvm::verifyFunction(*function, &report)) fail("the code for this kernel is malformed: ", problem, *jobs[k]->kernel);
+    if (llvm::verifyFunction(*function, &report))
+      fail("the code for this kernel is malformed: ", problem, *jobs[k]->kernel);
   }
   llvm::SmallString<0> output;
   llvm::raw_svector_ostream stream(output);
@@ -76,7 +79,8 @@ std::string generate(std::span<const Job* const> jobs, Isa isa, llvm::CodeGenFil
   passes.add(llvm::createPromoteMemoryToRegisterPass());
   passes.add(llvm::createEarlyCSEPass());
   passes.add(llvm::createLICMPass());
-  ensure(!target->addPassesToEmitFile(passes, stream, nullptr, file_type), "LLVM cannot emit code for this CPU");
+  ensure(!target->addPassesToEmitFile(passes, stream, nullptr, file_type),
+         "LLVM cannot emit code for this CPU");
   passes.run(module);
   return std::string(output);
 }
@@ -91,8 +95,11 @@ class HostSymbols final : public orc::DefinitionGenerator {
     orc::SymbolMap found;
     for (const auto& [symbol, flags] : wanted) {
       const std::string name = (*symbol).str();
-      const void* address = name == kTransposeSymbol ? reinterpret_cast<void*>(microkernels_for(isa_).transpose_bits) : dlsym(RTLD_DEFAULT, name.c_str());
-      if (address != nullptr) found[symbol] = {orc::ExecutorAddr::fromPtr(address), llvm::JITSymbolFlags::Exported};
+      const void* address = name == kTransposeSymbol
+                                ? reinterpret_cast<void*>(microkernels_for(isa_).transpose_bits)
+                                : dlsym(RTLD_DEFAULT, name.c_str());
+      if (address != nullptr)
+        found[symbol] = {orc::ExecutorAddr::fromPtr(address), llvm::JITSymbolFlags::Exported};
     }
     return library.define(orc::absoluteSymbols(std::move(found)));
   }
@@ -105,7 +112,9 @@ class HostSymbols final : public orc::DefinitionGenerator {
 class LoadedCode {
  public:
   LoadedCode(const std::string& object, Isa isa)
-      : session_(value_of(orc::SelfExecutorProcessControl::Create())), linker_(session_), library_(session_.createBareJITDylib("kernels")) {
+      : session_(value_of(orc::SelfExecutorProcessControl::Create())),
+        linker_(session_),
+        library_(session_.createBareJITDylib("kernels")) {
     library_.addGenerator(std::make_unique<HostSymbols>(isa));
     succeed(linker_.add(library_, llvm::MemoryBuffer::getMemBufferCopy(object)));
   }
@@ -113,7 +122,9 @@ class LoadedCode {
   LoadedCode& operator=(const LoadedCode&) = delete;
   ~LoadedCode() { llvm::consumeError(session_.endSession()); }
 
-  orc::ExecutorAddr find(const std::string& name) { return value_of(session_.lookup({&library_}, name)).getAddress(); }
+  orc::ExecutorAddr find(const std::string& name) {
+    return value_of(session_.lookup({&library_}, name)).getAddress();
+  }
 
  private:
   orc::ExecutionSession session_;
@@ -126,8 +137,10 @@ void compile_and_load(const std::vector<const Job*>& jobs, Isa isa) {
   for (size_t k = 0; k < jobs.size(); ++k) {
     const Job& job = *jobs[k];
     CompiledKernel& compiled = *job.compiled;
-    compiled = {.units = product(job.plan.unit_counts()), .cycles = estimate_cycles(*job.kernel, isa),
-                .scratch_bytes = scratch_layout(*job.kernel, job.plan).back(), .code = code};
+    compiled = {.units = product(job.plan.unit_counts()),
+                .cycles = estimate_cycles(*job.kernel, isa),
+                .scratch_bytes = scratch_layout(*job.kernel, job.plan).back(),
+                .code = code};
     if (job.kernel->is_epilogue) {
       compiled.epilogue = code->find(symbol_of(k)).toPtr<EpilogueFunction>();
     } else {
@@ -164,7 +177,8 @@ size_t size_of(const Job& job) {
 
 }  // namespace
 
-CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const std::string> texts, Isa isa, int64_t threads) {
+CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const std::string> texts, Isa isa,
+                                int64_t threads) {
   static KernelPool pool;
   CompiledKernels result;
   std::vector<Job> jobs;
@@ -186,7 +200,8 @@ CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const
     batches[lightest - loads.begin()].push_back(&job);
   }
   std::vector<std::future<void>> others;
-  for (size_t k = 1; k < batches.size(); ++k) others.push_back(std::async(std::launch::async, compile_and_load, batches[k], isa));
+  for (size_t k = 1; k < batches.size(); ++k)
+    others.push_back(std::async(std::launch::async, compile_and_load, batches[k], isa));
   compile_and_load(batches[0], isa);
   for (std::future<void>& other : others) other.get();
   pool.add(isa, texts, result);

@@ -22,7 +22,7 @@ struct CompiledKernel {
   EpilogueFunction epilogue = nullptr;
   Expr units;
   Expr cycles;
-  Expr scratch_bytes;  // for each thread
+  Expr scratch_bytes;          // for each thread
   std::shared_ptr<void> code;  // is unloaded when the last kernel in it goes
 };
 
@@ -32,7 +32,8 @@ struct CompiledKernels {
 };
 
 /// Compiles, on up to `threads` threads, the kernels whose text no live program has compiled yet.
-CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const std::string> texts, Isa isa, int64_t threads);
+CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const std::string> texts, Isa isa,
+                                int64_t threads);
 
 /// The kernel's machine code, as text.
 std::string assembly_of(const Kernel& kernel, Isa isa);

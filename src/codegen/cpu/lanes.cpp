@@ -13,12 +13,15 @@ using llvm::ConstantInt;
 /// Sums and products may wrap on the way. What is divided or compared may not.
 bool fits_int32(const Expr& expr) {
   const auto fits = [](const Expr& part) { return part.range().within(INT32_MIN / 2, INT32_MAX / 2); };
-  return fits(expr) && !expr.any_atom([&](const Atom& atom) { return !atom.is_symbol() && !(fits(atom.left) && fits(atom.right)); });
+  return fits(expr) && !expr.any_atom([&](const Atom& atom) {
+    return !atom.is_symbol() && !(fits(atom.left) && fits(atom.right));
+  });
 }
 
 void mark_constant(Value* load) {
   auto* instruction = llvm::dyn_cast<llvm::LoadInst>(load);
-  if (instruction) instruction->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(load->getContext(), {}));
+  if (instruction)
+    instruction->setMetadata(llvm::LLVMContext::MD_invariant_load, llvm::MDNode::get(load->getContext(), {}));
 }
 
 llvm::Align alignment_of(DType dtype) { return llvm::Align(std::min(byte_size(dtype), 4)); }
@@ -35,8 +38,9 @@ void LaneEmitter::enter(const Lanes& lanes, Value* tail) {
 }
 
 bool LaneEmitter::varies(const Expr& expr) const {
-  return expr.uses(lanes_.loop) ||
-         expr.any_atom([&](const Atom& atom) { return atom.kind == AtomKind::Data && lane_count(instructions_[atom.id]) > 1; });
+  return expr.uses(lanes_.loop) || expr.any_atom([&](const Atom& atom) {
+    return atom.kind == AtomKind::Data && lane_count(instructions_[atom.id]) > 1;
+  });
 }
 
 std::optional<int64_t> LaneEmitter::lane_stride(const Expr& offset) const {
@@ -66,10 +70,12 @@ Value* LaneEmitter::evaluate(const Expr& expr, llvm::Type* type) {
     const bool is_vector = type->isVectorTy() && varies(Expr(term.atom));
     llvm::Type* as = is_vector ? type : ir_.getInt64Ty();
     Value* value = evaluate(*term.atom, as);
-    add(is_vector ? varying : uniform, term.coefficient == 1 ? value : ir_.CreateMul(value, number(as, term.coefficient)));
+    add(is_vector ? varying : uniform,
+        term.coefficient == 1 ? value : ir_.CreateMul(value, number(as, term.coefficient)));
   }
   if (expr.constant() != 0 || expr.is_constant()) add(uniform, ir_.getInt64(expr.constant()));
-  if (uniform && type->isVectorTy()) uniform = arithmetic_.spread(ir_.CreateTrunc(uniform, type->getScalarType()), lanes());
+  if (uniform && type->isVectorTy())
+    uniform = arithmetic_.spread(ir_.CreateTrunc(uniform, type->getScalarType()), lanes());
   if (uniform) add(varying, uniform);
   return varying;
 }
@@ -83,7 +89,8 @@ Value* LaneEmitter::symbol(const Atom& atom, llvm::Type* type) {
     value = atom.kind == AtomKind::Data ? instructions_[atom.id] : loops_.at(atom.id);
   }
   if (!type->isVectorTy()) return value;
-  value = arithmetic_.spread(ir_.CreateTrunc(value, value->getType()->getWithNewType(type->getScalarType())), lanes());
+  value = arithmetic_.spread(ir_.CreateTrunc(value, value->getType()->getWithNewType(type->getScalarType())),
+                             lanes());
   const bool counts_lanes = !lanes_.loop.is_constant() && compare(atom, *lanes_.loop.as_atom()) == 0;
   return counts_lanes ? ir_.CreateAdd(value, lane_numbers(type->getScalarType(), lanes())) : value;
 }
@@ -92,7 +99,8 @@ Value* LaneEmitter::evaluate(const Atom& atom, llvm::Type* type) {
   if (atom.is_symbol()) return symbol(atom, type);
   if (atom.kind == AtomKind::Product) {
     Value* product = evaluate(Expr(atom.factors[0]), type);
-    for (const AtomPtr& factor : std::span(atom.factors).subspan(1)) product = ir_.CreateMul(product, evaluate(Expr(factor), type));
+    for (const AtomPtr& factor : std::span(atom.factors).subspan(1))
+      product = ir_.CreateMul(product, evaluate(Expr(factor), type));
     return product;
   }
   Value* left = evaluate(atom.left, type);
@@ -109,7 +117,8 @@ Value* LaneEmitter::evaluate(const Atom& atom, llvm::Type* type) {
 Value* LaneEmitter::floor_divide(const Atom& division, Value* dividend, Value* divisor) {
   const auto fixed = static_cast<uint64_t>(division.right.is_constant() ? division.right.constant() : 0);
   if (std::has_single_bit(fixed)) return ir_.CreateAShr(dividend, std::countr_zero(fixed));
-  if (provably_non_negative(division.left) && provably_non_negative(division.right - 1)) return ir_.CreateUDiv(dividend, divisor);
+  if (provably_non_negative(division.left) && provably_non_negative(division.right - 1))
+    return ir_.CreateUDiv(dividend, divisor);
   const DType dtype = dividend->getType()->getScalarSizeInBits() == 32 ? DType::I32 : DType::I64;
   Value* quotient = arithmetic_.apply(ScalarOp::Div, dtype, dtype, {dividend, divisor});
   Value* rest = ir_.CreateSub(dividend, ir_.CreateMul(quotient, divisor));
@@ -126,7 +135,9 @@ Value* LaneEmitter::element_address(Value* base, DType dtype, Value* offset) {
   return ir_.CreateGEP(arithmetic_.memory_type(dtype), base, offset);
 }
 
-Value* LaneEmitter::from_memory(Value* bits, DType dtype) { return dtype == DType::Bool ? ir_.CreateIsNotNull(bits) : bits; }
+Value* LaneEmitter::from_memory(Value* bits, DType dtype) {
+  return dtype == DType::Bool ? ir_.CreateIsNotNull(bits) : bits;
+}
 
 Value* LaneEmitter::to_memory(Value* value, DType dtype) {
   value = arithmetic_.spread(value, lanes());
@@ -136,7 +147,8 @@ Value* LaneEmitter::to_memory(Value* value, DType dtype) {
 Value* LaneEmitter::read(Value* address, DType dtype, int count, Value* mask) {
   llvm::Type* type = arithmetic_.memory_type(dtype, count);
   if (mask != nullptr && count > 1) {
-    return ir_.CreateMaskedLoad(type, address, alignment_of(dtype), arithmetic_.spread(mask, count), llvm::Constant::getNullValue(type));
+    return ir_.CreateMaskedLoad(type, address, alignment_of(dtype), arithmetic_.spread(mask, count),
+                                llvm::Constant::getNullValue(type));
   }
   if (mask != nullptr) {
     // Some readable word stands in for an address that may be out of bounds.
@@ -153,9 +165,13 @@ void LaneEmitter::write(Value* address, DType dtype, Value* bits, Value* mask) {
   }
 }
 
-Value* LaneEmitter::load_adjacent(Value* address, DType dtype, Value* mask) { return from_memory(read(address, dtype, lanes(), mask), dtype); }
+Value* LaneEmitter::load_adjacent(Value* address, DType dtype, Value* mask) {
+  return from_memory(read(address, dtype, lanes(), mask), dtype);
+}
 
-void LaneEmitter::store_adjacent(Value* address, DType dtype, Value* value, Value* mask) { write(address, dtype, to_memory(value, dtype), mask); }
+void LaneEmitter::store_adjacent(Value* address, DType dtype, Value* value, Value* mask) {
+  write(address, dtype, to_memory(value, dtype), mask);
+}
 
 Value* LaneEmitter::space_out(Value* vector, int stride, Value* filler) {
   std::vector<int> picks(static_cast<size_t>(lanes()) * stride, lanes());
@@ -164,7 +180,8 @@ Value* LaneEmitter::space_out(Value* vector, int stride, Value* filler) {
 }
 
 Value* LaneEmitter::spaced_mask(Value* mask, int stride) {
-  return space_out(arithmetic_.spread(mask ? mask : ir_.getTrue(), lanes()), stride, arithmetic_.spread(ir_.getFalse(), lanes()));
+  return space_out(arithmetic_.spread(mask ? mask : ir_.getTrue(), lanes()), stride,
+                   arithmetic_.spread(ir_.getFalse(), lanes()));
 }
 
 Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* mask, bool is_constant) {
@@ -181,11 +198,13 @@ Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* ma
     bits = ir_.CreateVectorReverse(read(address(1 - lanes()), dtype, lanes(), mask));
   } else if (stride > 1 && stride <= kMaxShuffledStride) {
     const auto step = static_cast<int>(*stride);
-    bits = ir_.CreateShuffleVector(read(address(0), dtype, lanes() * step, spaced_mask(mask, step)), llvm::createStrideMask(0, step, lanes()));
+    bits = ir_.CreateShuffleVector(read(address(0), dtype, lanes() * step, spaced_mask(mask, step)),
+                                   llvm::createStrideMask(0, step, lanes()));
   } else {
     llvm::Type* type = arithmetic_.memory_type(dtype, lanes());
     bits = ir_.CreateMaskedGather(type, element_address(base, dtype, index(offset)), alignment_of(dtype),
-                                  mask ? arithmetic_.spread(mask, lanes()) : nullptr, llvm::Constant::getNullValue(type));
+                                  mask ? arithmetic_.spread(mask, lanes()) : nullptr,
+                                  llvm::Constant::getNullValue(type));
   }
   return from_memory(bits, dtype);
 }
@@ -196,9 +215,11 @@ void LaneEmitter::store(Value* base, DType dtype, const Expr& offset, Value* val
   Value* bits = to_memory(value, dtype);
   if (stride > 1 && stride <= kMaxShuffledStride) {
     const auto step = static_cast<int>(*stride);
-    return write(element_address(base, dtype, scalar(offset)), dtype, space_out(bits, step, bits), spaced_mask(tail_, step));
+    return write(element_address(base, dtype, scalar(offset)), dtype, space_out(bits, step, bits),
+                 spaced_mask(tail_, step));
   }
-  ir_.CreateMaskedScatter(bits, element_address(base, dtype, arithmetic_.spread(index(offset), lanes())), alignment_of(dtype), tail_);
+  ir_.CreateMaskedScatter(bits, element_address(base, dtype, arithmetic_.spread(index(offset), lanes())),
+                          alignment_of(dtype), tail_);
 }
 
 }  // namespace firesteel::cpu

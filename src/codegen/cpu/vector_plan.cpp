@@ -21,8 +21,10 @@ bool uses_varying_data(const Expr& expr, const std::vector<bool>& varies) {
 std::vector<bool> find_varying(const Kernel& kernel, const Stage& stage, const Expr& loop, bool across_rows) {
   std::vector<bool> varies;
   for (const Instruction& instruction : stage.body) {
-    const bool is_local = instruction.kind == Kind::Load && kernel.buffers[instruction.target].role == KernelBuffer::Role::Local;
-    varies.push_back((is_local && across_rows) || instruction.expr.uses(loop) || uses_varying_data(instruction.expr, varies) ||
+    const bool is_local = instruction.kind == Kind::Load &&
+                          kernel.buffers[instruction.target].role == KernelBuffer::Role::Local;
+    varies.push_back((is_local && across_rows) || instruction.expr.uses(loop) ||
+                     uses_varying_data(instruction.expr, varies) ||
                      std::ranges::any_of(instruction.operands, [&](int operand) { return varies[operand]; }));
   }
   return varies;
@@ -54,7 +56,8 @@ class Planner {
       if (total <= best) std::tie(best, along, across) = std::tuple(total, loop, partner);
     }
     if (along.is_constant()) {
-      for (size_t k = 0; k < plan.stages.size(); ++k) vectorize_within(plan.stages[k], kernel_.stages[k], inner_choices[k]);
+      for (size_t k = 0; k < plan.stages.size(); ++k)
+        vectorize_within(plan.stages[k], kernel_.stages[k], inner_choices[k]);
     } else {
       vectorize_across(plan, along, across);
     }
@@ -72,12 +75,17 @@ class Planner {
     const Expr extent = extent_of(loop);
     while (registers > 1 && extent.hint() < int64_t{2} * registers * native_) registers /= 2;
     if (!extent.is_constant()) return registers * native_;
-    return static_cast<int>(std::clamp<int64_t>(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(extent.constant()))), 2, int64_t{registers} * native_));
+    return static_cast<int>(
+        std::clamp<int64_t>(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(extent.constant()))), 2,
+                            int64_t{registers} * native_));
   }
 
   static int registers_for(const Stage& stage, int most) {
     constexpr int64_t kLightBody = 12;
-    return stage.form != Stage::Form::Map && stage.body_cost() <= kLightBody && !finds_position(stage.combiner) ? most : 1;
+    return stage.form != Stage::Form::Map && stage.body_cost() <= kLightBody &&
+                   !finds_position(stage.combiner)
+               ? most
+               : 1;
   }
 
   void vectorize_within(StagePlan& plan, const Stage& stage, const Expr& loop) const {
@@ -108,7 +116,8 @@ class Planner {
 
   Expr best_inner_loop(const Stage& stage) const {
     Sizes candidates = stage.loops;
-    if (stage.form == Stage::Form::Reduce) candidates.insert(candidates.end(), stage.folded.begin(), stage.folded.end());
+    if (stage.form == Stage::Form::Reduce)
+      candidates.insert(candidates.end(), stage.folded.begin(), stage.folded.end());
     candidates.emplace_back(0);
     return std::ranges::min(candidates, {}, [&](const Expr& loop) { return cost(stage, loop, false, 0); });
   }
@@ -121,17 +130,22 @@ class Planner {
     }
     for (const Expr& across : kernel_.rows) {
       for (const Stage& stage : kernel_.stages) {
-        const auto benefits = [&](const Instruction& load) { return is_transposed(load, along, across) && kernel_.buffers[load.target].role == KernelBuffer::Role::Read; };
+        const auto benefits = [&](const Instruction& load) {
+          return is_transposed(load, along, across) &&
+                 kernel_.buffers[load.target].role == KernelBuffer::Role::Read;
+        };
         if (steps(across) >= kLeastSquare && std::ranges::any_of(stage.body, benefits)) return across;
       }
     }
     return 0;
   }
 
-  double access_cost(int buffer, const Expr& offset, const Expr& loop, bool across_rows, const std::vector<bool>& varies) const {
+  double access_cost(int buffer, const Expr& offset, const Expr& loop, bool across_rows,
+                     const std::vector<bool>& varies) const {
     if (across_rows && kernel_.buffers[buffer].role == KernelBuffer::Role::Local) return 1;
     const std::optional<Expr> stride = uses_varying_data(offset, varies) ? std::nullopt : offset.slope(loop);
-    const bool is_near = stride && stride->is_constant() && stride->constant() >= -1 && stride->constant() <= kMaxShuffledStride;
+    const bool is_near = stride && stride->is_constant() && stride->constant() >= -1 &&
+                         stride->constant() <= kMaxShuffledStride;
     if (!is_near) return 2.0 * native_;
     return *stride == 0 || *stride == 1 ? 1 : 2.0 * static_cast<double>(std::abs(stride->constant()));
   }
@@ -143,14 +157,20 @@ class Planner {
     for (const Instruction& load : stage.body) {
       constexpr double kTransposed = 5;
       if (load.kind != Kind::Load) continue;
-      body += is_transposed(load, loop, partner) ? kTransposed : access_cost(load.target, load.expr, loop, across_rows, varies);
+      body += is_transposed(load, loop, partner)
+                  ? kTransposed
+                  : access_cost(load.target, load.expr, loop, across_rows, varies);
     }
-    const double share = loop.is_constant() || steps(loop) == 0 ? 1 : static_cast<double>(ceil_div(extent_of(loop).hint(), native_)) / steps(loop);
+    const double share = loop.is_constant() || steps(loop) == 0
+                             ? 1
+                             : static_cast<double>(ceil_div(extent_of(loop).hint(), native_)) / steps(loop);
     const double store = 1.5 * access_cost(stage.buffer, stage.offset, loop, across_rows, varies);
-    if (stage.form != Stage::Form::Reduce) return steps(stage.loops) * steps(stage.folded) * share * (body + store);
+    if (stage.form != Stage::Form::Reduce)
+      return steps(stage.loops) * steps(stage.folded) * share * (body + store);
     constexpr double kAcrossLanes = 12;
     const bool folds_lanes = std::ranges::count(stage.folded, loop) != 0;
-    return steps(stage.loops) * (steps(stage.folded) * share * body + (folds_lanes ? kAcrossLanes : share * store));
+    return steps(stage.loops) *
+           (steps(stage.folded) * share * body + (folds_lanes ? kAcrossLanes : share * store));
   }
 
   const Kernel& kernel_;
@@ -162,9 +182,12 @@ class Planner {
 int native_lanes(Isa isa) { return static_cast<int>(microkernels_for(isa).lanes); }
 
 bool is_transposed(const Instruction& load, const Expr& along, const Expr& across) {
-  if (load.kind != Kind::Load || load.mask != kNone || byte_size(load.dtype) > 4 || load.expr.uses(AtomKind::Data)) return false;
+  if (load.kind != Kind::Load || load.mask != kNone || byte_size(load.dtype) > 4 ||
+      load.expr.uses(AtomKind::Data))
+    return false;
   const std::optional<Expr> stride = load.expr.slope(along);
-  return load.expr.slope(across) == 1 && stride && !stride->uses(AtomKind::Index) && stride->hint() > kMaxShuffledStride;
+  return load.expr.slope(across) == 1 && stride && !stride->uses(AtomKind::Index) &&
+         stride->hint() > kMaxShuffledStride;
 }
 
 Sizes VectorPlan::unit_counts() const {
@@ -179,7 +202,8 @@ VectorPlan plan_vectors(const Kernel& kernel, Isa isa) { return Planner(kernel, 
 
 Expr estimate_cycles(const Kernel& kernel, Isa isa) {
   Expr per_row = 0;
-  for (const Stage& stage : kernel.stages) per_row += trip_count(stage.loops) * trip_count(stage.folded) * stage.body_cost();
+  for (const Stage& stage : kernel.stages)
+    per_row += trip_count(stage.loops) * trip_count(stage.folded) * stage.body_cost();
   return floordiv(trip_count(kernel.rows) * per_row, native_lanes(isa));
 }
 

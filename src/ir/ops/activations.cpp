@@ -38,21 +38,26 @@ Results log_sigmoid(Call& call) {
   const Tensor x = call.floats(0);
   const Tensor decay = exp(-abs(x));
   const DType dtype = call.type(0).dtype;
-  return {cast(minimum(x, 0) - log1p(decay), dtype), call.on_cpu() ? cast(decay, dtype) : call.constant(0.0, dtype, {0})};
+  return {cast(minimum(x, 0) - log1p(decay), dtype),
+          call.on_cpu() ? cast(decay, dtype) : call.constant(0.0, dtype, {0})};
 }
 
 }  // namespace
 
 void define_activations(OpTable& table) {
-  const auto floats = [&](OpTable::Names names, auto function) { define_pointwise(table, names, Domain::Floats, function); };
+  const auto floats = [&](OpTable::Names names, auto function) {
+    define_pointwise(table, names, Domain::Floats, function);
+  };
   define_pointwise(table, {"relu"}, Domain::Numbers, [](Tensor x) { return maximum(x, 0); });
   define_pointwise(table, {"sigmoid"}, Domain::ToFloat, [](Tensor x) { return sigmoid(x); });
   define_pointwise(table, {"hardtanh"}, Domain::Numbers,
                    [](Call& call, Tensor x) { return minimum(maximum(x, limit(call, 1)), limit(call, 2)); });
-  define_pointwise(table, {"threshold"}, Domain::Numbers,
-                   [](Call& call, Tensor x) { return where(x <= call.operand(1, x.dtype()), limit(call, 2), x); });
+  define_pointwise(table, {"threshold"}, Domain::Numbers, [](Call& call, Tensor x) {
+    return where(x <= call.operand(1, x.dtype()), limit(call, 2), x);
+  });
   define_pointwise(table, {"logit"}, Domain::ToFloat, [](Call& call, Tensor x) {
-    if (call.has(1) && call.real(1) >= 0) x = where(x < call.real(1), call.real(1), minimum(x, 1 - call.real(1)));
+    if (call.has(1) && call.real(1) >= 0)
+      x = where(x < call.real(1), call.real(1), minimum(x, 1 - call.real(1)));
     return log(x / (1 - x));
   });
   floats({"gelu"}, gelu);
@@ -62,7 +67,9 @@ void define_activations(OpTable& table) {
   floats({"hardswish"}, [](Tensor x) { return x * ramp(x) / 6; });
   floats({"_prelu_kernel"}, [](Tensor x, Tensor slope) { return where(x > 0, x, x * slope); });
   floats({"leaky_relu"}, [](Call& call, Tensor x) { return where(x > 0, x, x * call.real(1)); });
-  floats({"elu"}, [](Call& call, Tensor x) { return elu(x, call.real(1) * call.real(2), call.real(2), call.real(3)); });
+  floats({"elu"}, [](Call& call, Tensor x) {
+    return elu(x, call.real(1) * call.real(2), call.real(2), call.real(3));
+  });
   floats({"celu"}, [](Call& call, Tensor x) {
     require(call.real(1) != 0, "alpha is zero");
     return elu(x, call.real(1), 1, 1 / call.real(1));

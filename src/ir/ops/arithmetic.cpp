@@ -38,7 +38,8 @@ Tensor remainder(Tensor a, Tensor divisor) {
 
 Tensor divide_by_mode(Call& call, const Tensors& x) {
   require(!is_half(result_type(call, std::array{0, 1})), "eager rounds each step of it to half precision");
-  if (call.text(2) == "trunc") return is_float(x[0].dtype()) ? map(Trunc, {x[0] / x[1]}) : x[0] / checked_divisor(x[1]);
+  if (call.text(2) == "trunc")
+    return is_float(x[0].dtype()) ? map(Trunc, {x[0] / x[1]}) : x[0] / checked_divisor(x[1]);
   return floor_divide(x[0], x[1]);
 }
 
@@ -50,8 +51,11 @@ Tensor lerp(Call& /*call*/, const Tensors& x) {
 Tensor replace_non_finite(Call& call, Tensor x) {
   if (!is_float(x.dtype())) return x;
   const double highest = highest_real(call.type(0).dtype);
-  const auto given_or = [&](int position, double otherwise) { return call.has(position) ? call.real(position) : otherwise; };
-  const Tensor bounded = where(eq(x, kInfinity), given_or(2, highest), where(eq(x, -kInfinity), given_or(3, -highest), x));
+  const auto given_or = [&](int position, double otherwise) {
+    return call.has(position) ? call.real(position) : otherwise;
+  };
+  const Tensor bounded =
+      where(eq(x, kInfinity), given_or(2, highest), where(eq(x, -kInfinity), given_or(3, -highest), x));
   return where(is_nan(x), given_or(1, 0), bounded);
 }
 
@@ -66,7 +70,8 @@ Decomposition pointwise(std::vector<int> positions, Domain domain, Formula formu
     for (const int position : positions) {
       // A lone number keeps its precision beside half-precision tensors.
       const bool lone = !call.is_tensor(position) || call.type(position).rank() == 0;
-      operands.push_back(call.has(position) ? widen(call.operand(position, lone ? compute_type(dtype) : dtype)) : Tensor());
+      operands.push_back(
+          call.has(position) ? widen(call.operand(position, lone ? compute_type(dtype) : dtype)) : Tensor());
     }
     return cast(formula(call, operands), dtype);
   };
@@ -77,13 +82,15 @@ void define_basic(OpTable& table) {
                    [](Call& call, const Tensors& x) { return x[0] + scaled(call, x[1], 2); });
   const auto define_difference = [&](OpTable::Names names, std::vector<int> positions) {
     define_pointwise(table, names, std::move(positions), Domain::Numbers, [](Call& call, const Tensors& x) {
-      for (const int side : {0, 1}) require(result_type(call, std::array{side}) != DType::Bool, "bool is not subtracted");
+      for (const int side : {0, 1})
+        require(result_type(call, std::array{side}) != DType::Bool, "bool is not subtracted");
       return x[0] - scaled(call, x[1], 2);
     });
   };
   define_difference({"sub.Tensor", "sub.Scalar"}, {0, 1});
   define_difference({"rsub.Tensor", "rsub.Scalar"}, {1, 0});
-  define_pointwise(table, {"mul.Tensor", "mul.Scalar"}, Domain::Any, [](Tensor a, Tensor b) { return a * b; });
+  define_pointwise(table, {"mul.Tensor", "mul.Scalar"}, Domain::Any,
+                   [](Tensor a, Tensor b) { return a * b; });
   define_pointwise(table, {"neg"}, Domain::Numbers, [](Tensor x) { return -x; });
   define_pointwise(table, {"abs"}, Domain::Numbers, [](Tensor x) { return abs(x); });
   define_pointwise(table, {"sign", "sgn"}, Domain::Numbers,
@@ -107,7 +114,8 @@ void define_division(OpTable& table) {
       },
       strides::elementwise);
   define_pointwise(table, {"floor_divide", "floor_divide.Scalar"}, {0, 1}, Domain::Numbers, divide_by_mode);
-  define_pointwise(table, {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"}, Domain::Numbers, remainder);
+  define_pointwise(table, {"remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor"},
+                   Domain::Numbers, remainder);
   define_pointwise(table, {"fmod.Tensor", "fmod.Scalar"}, Domain::Numbers,
                    [](Tensor a, Tensor b) { return map(Rem, {a, checked_divisor(b)}); });
   define_pointwise(table, {"reciprocal"}, Domain::ToFloat, [](Tensor x) { return 1 / x; });
@@ -118,18 +126,21 @@ void define_extremes(OpTable& table) {
                    [](Tensor a, Tensor b) { return maximum(a, b); });
   define_pointwise(table, {"minimum", "clamp_max", "clamp_max.Tensor"}, Domain::Any,
                    [](Tensor a, Tensor b) { return minimum(a, b); });
-  define_pointwise(table, {"fmax"}, Domain::Any, [](Tensor a, Tensor b) { return where(is_nan(a) | (a < b), b, a); });
-  define_pointwise(table, {"fmin"}, Domain::Any, [](Tensor a, Tensor b) { return where(is_nan(a) | (b < a), b, a); });
-  define_pointwise(table, {"clamp", "clamp.Tensor"}, {0, 1, 2}, Domain::Numbers, [](Call& call, const Tensors& x) {
-    require(call.has(1) || call.has(2), "it has no bound");
-    const Tensor raised = call.has(1) ? maximum(x[0], x[1]) : x[0];
-    return call.has(2) ? minimum(raised, x[2]) : raised;
-  });
+  define_pointwise(table, {"fmax"}, Domain::Any,
+                   [](Tensor a, Tensor b) { return where(is_nan(a) | (a < b), b, a); });
+  define_pointwise(table, {"fmin"}, Domain::Any,
+                   [](Tensor a, Tensor b) { return where(is_nan(a) | (b < a), b, a); });
+  define_pointwise(table, {"clamp", "clamp.Tensor"}, {0, 1, 2}, Domain::Numbers,
+                   [](Call& call, const Tensors& x) {
+                     require(call.has(1) || call.has(2), "it has no bound");
+                     const Tensor raised = call.has(1) ? maximum(x[0], x[1]) : x[0];
+                     return call.has(2) ? minimum(raised, x[2]) : raised;
+                   });
 }
 
 void define_functions(OpTable& table) {
-  for (const ScalarOp op : {Sqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Sinh,
-                            Cosh, Tanh, Asinh, Acosh, Atanh, Erf, Erfc, Lgamma}) {
+  for (const ScalarOp op : {Sqrt, Exp,  Exp2, Expm1, Log,  Log2,  Log10, Log1p, Sin, Cos,  Tan,   Asin,
+                            Acos, Atan, Sinh, Cosh,  Tanh, Asinh, Acosh, Atanh, Erf, Erfc, Lgamma}) {
     define_pointwise(table, {info(op).name}, Domain::ToFloat, [op](Tensor x) { return map(op, {x}); });
   }
   for (const ScalarOp op : {Floor, Ceil, Trunc, Round}) {
@@ -143,7 +154,8 @@ void define_functions(OpTable& table) {
   binary({"hypot"}, Domain::Floats, Hypot);
   binary({"copysign.Tensor", "copysign.Scalar"}, Domain::ToFloat, CopySign);
   binary({"pow.Tensor_Tensor"}, Domain::Floats, Pow);
-  table.define({"pow.Scalar"}, pointwise({0, 1}, Domain::Floats, [](Call&, const Tensors& x) { return map(Pow, {x[0], x[1]}); }));
+  table.define({"pow.Scalar"}, pointwise({0, 1}, Domain::Floats,
+                                         [](Call&, const Tensors& x) { return map(Pow, {x[0], x[1]}); }));
   define_pointwise(table, {"pow.Tensor_Scalar"}, {0, 1}, Domain::Numbers,
                    [](Call& call, const Tensors& x) { return power(x[0], call.real(1)); });
   binary({"bitwise_and.Tensor", "bitwise_and.Scalar", "bitwise_and.Scalar_Tensor"}, Domain::Integers, And);
@@ -152,14 +164,16 @@ void define_functions(OpTable& table) {
   binary({"bitwise_left_shift.Tensor", "bitwise_left_shift.Tensor_Scalar", "bitwise_left_shift.Scalar_Tensor",
           "__lshift__.Tensor", "__lshift__.Scalar"},
          Domain::Numbers, ShiftLeft);
-  binary({"bitwise_right_shift.Tensor", "bitwise_right_shift.Tensor_Scalar", "bitwise_right_shift.Scalar_Tensor",
-          "__rshift__.Tensor", "__rshift__.Scalar"},
+  binary({"bitwise_right_shift.Tensor", "bitwise_right_shift.Tensor_Scalar",
+          "bitwise_right_shift.Scalar_Tensor", "__rshift__.Tensor", "__rshift__.Scalar"},
          Domain::Numbers, ShiftRight);
   define_pointwise(table, {"bitwise_not"}, Domain::Integers, [](Tensor x) { return ~x; });
   define_pointwise(table, {"rsqrt"}, Domain::ToFloat, [](Tensor x) { return rsqrt(x); });
   define_pointwise(table, {"frac"}, Domain::Floats, [](Tensor x) { return x - map(Trunc, {x}); });
-  define_pointwise(table, {"deg2rad"}, Domain::ToFloat, [](Tensor x) { return x * (std::numbers::pi / 180); });
-  define_pointwise(table, {"rad2deg"}, Domain::ToFloat, [](Tensor x) { return x * (180 / std::numbers::pi); });
+  define_pointwise(table, {"deg2rad"}, Domain::ToFloat,
+                   [](Tensor x) { return x * (std::numbers::pi / 180); });
+  define_pointwise(table, {"rad2deg"}, Domain::ToFloat,
+                   [](Tensor x) { return x * (180 / std::numbers::pi); });
   define_pointwise(table, {"sinc"}, Domain::ToFloat, [](Tensor x) {
     const Tensor angle = x * std::numbers::pi;
     return where(eq(x, 0), 1, map(Sin, {angle}) / angle);
@@ -209,7 +223,8 @@ void define_predicates(OpTable& table) {
         [op](Call& call) { return map(op, {call.operand(0, DType::Bool), call.operand(1, DType::Bool)}); },
         strides::elementwise);
   }
-  table.define({"logical_not"}, [](Call& call) { return ~call.operand(0, DType::Bool); }, strides::elementwise);
+  table.define(
+      {"logical_not"}, [](Call& call) { return ~call.operand(0, DType::Bool); }, strides::elementwise);
 }
 
 void define_selection(OpTable& table) {
@@ -258,8 +273,8 @@ Tensor power(Tensor base, double exponent) {
 }
 
 void define_arithmetic(OpTable& table) {
-  for (const auto define :
-       {define_basic, define_division, define_extremes, define_functions, define_predicates, define_selection}) {
+  for (const auto define : {define_basic, define_division, define_extremes, define_functions,
+                            define_predicates, define_selection}) {
     define(table);
   }
 }

@@ -28,16 +28,18 @@ std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
   const Expr rows = floordiv(attention.query.size(1), attention.key.size(1)) * attention.query.size(2);
   const auto per_group = [&](Tensor x, const Expr& count) { return reshape(x, {groups, count, x.size(3)}); };
   const Expr keys = attention.key.size(2);
-  const Tensor products =
-      batched_product(call, per_group(widen(attention.query), rows), transpose(per_group(attention.key, keys), 1, 2));
+  const Tensor products = batched_product(call, per_group(widen(attention.query), rows),
+                                          transpose(per_group(attention.key, keys), 1, 2));
   Tensor scores = reshape(products, attention.score_sizes()) * attention.scale;
   if (attention.bias) scores = scores + cast(*attention.bias, scores.dtype());
   if (attention.causal) {
     const Sizes index = indices_over(scores.sizes());
-    scores = where(call.iota(index[2] - index[3], scores.sizes()) >= 0, scores, -std::numeric_limits<double>::infinity());
+    scores = where(call.iota(index[2] - index[3], scores.sizes()) >= 0, scores,
+                   -std::numeric_limits<double>::infinity());
   }
   const Exponentials parts(scores, {3}, true);
-  const Tensor mixed = batched_product(call, per_group(parts.weights, rows), per_group(attention.value, keys));
+  const Tensor mixed =
+      batched_product(call, per_group(parts.weights, rows), per_group(attention.value, keys));
   return {reshape(mixed, attention.result_sizes()) / parts.total,
           reshape(parts.shift + log(parts.total), {scores.size(0), scores.size(1), scores.size(2)})};
 }
@@ -53,13 +55,15 @@ Results flash_attention_on_cpu(Call& call) {
     require(call.type(position).rank() == 4 && call.type(position).dtype == dtype, "the operands do not fit");
     require(call.assume().below(0, call.type(position).numel()), "an operand is empty");
   }
-  Attention attention{.query = call.tensor(0), .key = call.tensor(1), .value = call.tensor(2), .causal = call.flag(4)};
+  Attention attention{
+      .query = call.tensor(0), .key = call.tensor(1), .value = call.tensor(2), .causal = call.flag(4)};
   require(call.assume().same(attention.key.sizes(), attention.value.sizes()) &&
               call.assume().same(attention.query.size(0), attention.key.size(0)) &&
               call.assume().same(mod(attention.query.size(1), attention.key.size(1)), 0),
           "the sizes do not fit");
   if (call.has(5)) attention.bias = expand(call.floats(5), attention.score_sizes());
-  attention.scale = call.has(6) ? call.real(6) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
+  attention.scale =
+      call.has(6) ? call.real(6) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
 
   constexpr int64_t kFewQueries = 4;
   const bool few = attention.query.size(2).hint() <= kFewQueries;
@@ -72,10 +76,11 @@ Results flash_attention_on_cpu(Call& call) {
   }
   auto [result, log_total] = in_steps(call, attention);
   if (!few) {
-    result = call.emit(Primitive::Attention,
-                       {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
-                        attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
-                       DType::F32, attention.result_sizes());
+    result = call.emit(
+        Primitive::Attention,
+        {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
+         attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
+        DType::F32, attention.result_sizes());
   }
   return {cast(result, dtype), log_total};
 }

@@ -36,7 +36,8 @@ Tensor Call::operand(int position, DType dtype) {
   const Attribute& given = arg(position);
   if (given.is<Value*>()) return cast(tensor(position), dtype);
   if (given.is<Expr>() && !given.as<Expr>().is_constant()) return iota(given.as<Expr>(), {}, dtype);
-  const Number number = given.is<double>() ? Number(given.as<double>()) : Number(integer(position).constant());
+  const Number number =
+      given.is<double>() ? Number(given.as<double>()) : Number(integer(position).constant());
   require(fits(number, dtype), "a number is out of range for ", dtype);
   return constant(number, dtype);
 }

@@ -8,6 +8,8 @@ namespace firesteel {
 
 /// What the machine does well, for ops that choose between our code and a library's.
 struct Capabilities {
+  /// The CPU has bfloat16 dot products, which our matrix products use, but not our convolutions.
+  bool bfloat16_dot_products = false;
   /// The CPU has matrix units (AMX) for bfloat16, which only PyTorch's kernels use.
   bool bfloat16_matrix_units = false;
 };

@@ -1,19 +1,29 @@
+#include <algorithm>
+
 #include "ir/ops/matmul.h"
 #include "ir/ops/op_table.h"
-#include "ir/ops/statistics.h"
 #include "ir/ops/windows.h"
 
 namespace firesteel {
 namespace {
 
-enum Argument : uint8_t { kInput, kWeight, kBias, kStride, kPadding, kDilation, kTransposed, kOutputPadding, kGroups };
+enum Argument : uint8_t {
+  kInput,
+  kWeight,
+  kBias,
+  kStride,
+  kPadding,
+  kDilation,
+  kTransposed,
+  kOutputPadding,
+  kGroups
+};
 
+/// The tracer corrects this where PyTorch picks a kernel that does not keep channels last.
 Sizes result_strides(Call& call, const Sizes& sizes) {
   for (const int position : {kInput, kWeight}) {
     const MemoryFormat format = suggested_format(call.type(position), call.assume());
-    // Only the two-dimensional kernels for float64 keep channels last.
-    const bool kept = call.type(kInput).dtype != DType::F64 || (call.on_cpu() && format == MemoryFormat::ChannelsLast);
-    if (format != MemoryFormat::Contiguous && kept) return strides_for(sizes, format);
+    if (format != MemoryFormat::Contiguous) return strides_for(sizes, format);
   }
   return contiguous_strides(sizes);
 }
@@ -28,23 +38,24 @@ Sizes transposed_sizes(Call& call, int count) {
   Sizes sizes = call.type(kInput).sizes;
   sizes[1] = weight[1] * call.integer(kGroups);
   for (int k = 0; k < count; ++k) {
-    sizes[k + 2] = (sizes[k + 2] - 1) * call.per_dim(kStride, count)[k] - call.per_dim(kPadding, count)[k] * 2 +
-                   (weight[k + 2] - 1) * call.per_dim(kDilation, count)[k] + call.per_dim(kOutputPadding, count)[k] + 1;
+    sizes[k + 2] =
+        (sizes[k + 2] - 1) * call.per_dim(kStride, count)[k] - call.per_dim(kPadding, count)[k] * 2 +
+        (weight[k + 2] - 1) * call.per_dim(kDilation, count)[k] + call.per_dim(kOutputPadding, count)[k] + 1;
   }
   return sizes;
 }
 
-/// Each output channel reads one input channel, so there is no matrix product to block.
-Tensor depthwise(Tensor x, Tensor weight, const std::vector<Window>& windows) {
-  Sizes sizes = x.sizes();
-  sizes[1] = weight.size(0);
-  Sizes index = indices_over(sizes);
-  index[1] = floordiv(index[1], floordiv(weight.size(0), x.size(1)));
-  const Tensor extracted = extract_windows(reindex(widen(x), sizes, index), windows, 0.0);
-  Sizes aligned = weight.sizes();
-  aligned.insert(aligned.begin() + 1, windows.size() - 1, 1);
-  return reduce(Combiner::Sum, extracted * reshape(widen(weight), aligned),
-                last_dims(extracted.rank(), static_cast<int>(windows.size())), false);
+/// One window that covers the whole image makes it a plain matrix product.
+bool is_one_window(Tensor x, Tensor weight, const std::vector<Window>& windows) {
+  const auto is_whole = [](const Window& window) { return window.padding == 0 && window.dilation == 1; };
+  return std::ranges::all_of(windows, is_whole) &&
+         std::ranges::equal(std::span(x.sizes()).subspan(1), std::span(weight.sizes()).subspan(1));
+}
+
+Tensor as_product(Call& call, Tensor x, Tensor weight) {
+  const Expr depth = product(std::span(x.sizes()).subspan(1));
+  return batched_product(call, reshape(x, {1, x.size(0), depth}),
+                         transpose(reshape(weight, {1, weight.size(0), depth}), 1, 2));
 }
 
 Tensor blocked(Call& call, Tensor x, Tensor weight, std::vector<Window> windows) {
@@ -55,7 +66,9 @@ Tensor blocked(Call& call, Tensor x, Tensor weight, std::vector<Window> windows)
     return reshape(tensor, sizes).value;
   };
   windows.insert(windows.begin(), missing, Window{.count = 1, .length = 1});
-  const auto each = [&](Expr Window::* field) { return Sizes{windows[0].*field, windows[1].*field, windows[2].*field}; };
+  const auto each = [&](Expr Window::* field) {
+    return Sizes{windows[0].*field, windows[1].*field, windows[2].*field};
+  };
   Sizes sizes = each(&Window::count);
   sizes.insert(sizes.begin(), {x.size(0), weight.size(0)});
   return call.emit(Primitive::Convolution,
@@ -76,19 +89,26 @@ Tensor convolution(Call& call) {
   if (call.flag(kTransposed)) return by_library(call, transposed_sizes(call, count));
 
   const Expr groups = call.integer(kGroups);
-  require(call.assume().same(x.size(1), weight.size(1) * groups) && call.assume().same(mod(weight.size(0), groups), 0),
+  require(call.assume().same(x.size(1), weight.size(1) * groups) &&
+              call.assume().same(mod(weight.size(0), groups), 0),
           "the channels do not fit");
   Sizes sizes{x.size(0), weight.size(0)};
   std::vector<Window> windows;
   for (int k = 0; k < count; ++k) {
     windows.push_back(Window::sliding(x.size(k + 2), weight.size(k + 2), call.per_dim(kStride, count)[k],
-                                      call.per_dim(kPadding, count)[k], call.per_dim(kDilation, count)[k], false,
-                                      call.assume()));
+                                      call.per_dim(kPadding, count)[k], call.per_dim(kDilation, count)[k],
+                                      false, call.assume()));
     sizes.push_back(windows.back().count);
   }
-  const bool is_depthwise = call.on_cpu() && weight.size(1) == 1 && groups != 1;
-  if (!is_depthwise && !has_own_matrix_kernels(call, dtype)) return by_library(call, sizes);
-  Tensor result = is_depthwise ? depthwise(x, weight, windows) : reshape(blocked(call, widen(x), weight, windows), sizes);
+  // Matrix units are no help where each output channel reads one input channel.
+  const bool is_depthwise = weight.size(1) == 1 && weight.size(0) == groups;
+  const bool library_is_faster =
+      dtype == DType::BF16 && call.capabilities().bfloat16_dot_products && !is_depthwise;
+  if (library_is_faster || !has_own_matrix_kernels(call, compute_type(dtype))) return by_library(call, sizes);
+  Tensor result = reshape(is_one_window(x, weight, windows)
+                              ? as_product(call, x, weight)
+                              : blocked(call, widen(x), is_depthwise ? widen(weight) : weight, windows),
+                          sizes);
   if (call.has(kBias)) result = result + along(call.floats(kBias), 1, x.rank());
   return cast(result, dtype);
 }

@@ -29,13 +29,15 @@ void define_filled(OpTable& table, std::string_view name, std::optional<double> 
   table.define(
       {name == "empty" ? "empty.memory_format" : name},
       [=](Call& call) {
-        return filled(call, checked_sizes(call, 0), 1, fill ? call.default_float() : result_type(call, std::array{1}));
+        return filled(call, checked_sizes(call, 0), 1,
+                      fill ? call.default_float() : result_type(call, std::array{1}));
       },
       [=](Call& call, const Sizes& sizes) {
         return strides_for(sizes, call.format_or(5 + extra, MemoryFormat::Contiguous));
       });
   table.define(
-      {concat(name, "_like")}, [=](Call& call) { return filled(call, call.type(0).sizes, 1, call.type(0).dtype); },
+      {concat(name, "_like")},
+      [=](Call& call) { return filled(call, call.type(0).sizes, 1, call.type(0).dtype); },
       strides::by_format(5 + extra));
   table.define({concat("new_", name)},
                [=](Call& call) { return filled(call, checked_sizes(call, 1), 2, call.type(0).dtype); });
@@ -45,13 +47,16 @@ void define_empty_strided(OpTable& table, std::string_view name, int first) {
   table.define(
       {name},
       [first](Call& call) {
-        const DType dtype = dtype_option(call, first + 2, first == 0 ? call.default_float() : call.type(0).dtype);
+        const DType dtype =
+            dtype_option(call, first + 2, first == 0 ? call.default_float() : call.type(0).dtype);
         return call.constant(0.0, dtype, checked_sizes(call, first));
       },
       [first](Call& call, const Sizes&) { return call.sizes(first + 1); });
 }
 
-Tensor positions(Call& call, const Expr& count, DType dtype) { return call.iota(Expr::index(0, count), {count}, dtype); }
+Tensor positions(Call& call, const Expr& count, DType dtype) {
+  return call.iota(Expr::index(0, count), {count}, dtype);
+}
 
 /// `bounds` is the number of arguments among (start, end, step).
 Tensor arange(Call& call, int bounds) {
@@ -95,7 +100,8 @@ Tensor linspace(Call& call) {
 Tensor eye(Call& call, int size_count) {
   const Sizes sizes{call.integer(0), call.integer(size_count - 1)};
   const Sizes index = indices_over(sizes);
-  return cast(eq(call.iota(index[0] - index[1], sizes), 0), dtype_option(call, size_count, call.default_float()));
+  return cast(eq(call.iota(index[0] - index[1], sizes), 0),
+              dtype_option(call, size_count, call.default_float()));
 }
 
 Tensor triangle(Call& call, int sign) {
@@ -115,7 +121,8 @@ void define_creation(OpTable& table) {
   define_filled(table, "full", std::nullopt);
   define_empty_strided(table, "empty_strided", 0);
   define_empty_strided(table, "new_empty_strided", 1);
-  table.define({"scalar_tensor"}, [](Call& call) { return call.operand(0, dtype_option(call, 1, call.default_float())); });
+  table.define({"scalar_tensor"},
+               [](Call& call) { return call.operand(0, dtype_option(call, 1, call.default_float())); });
   table.define({"arange"}, [](Call& call) { return arange(call, 1); });
   table.define({"arange.start"}, [](Call& call) { return arange(call, 2); });
   table.define({"arange.start_step"}, [](Call& call) { return arange(call, 3); });
@@ -127,9 +134,11 @@ void define_creation(OpTable& table) {
 
   table.define(
       {"fill.Scalar", "fill.Tensor"},
-      [](Call& call) { return expand(call.operand(1, call.type(0).dtype), call.type(0).sizes); }, strides::preserved);
+      [](Call& call) { return expand(call.operand(1, call.type(0).dtype), call.type(0).sizes); },
+      strides::preserved);
   table.define(
-      {"zero"}, [](Call& call) { return call.constant(0.0, call.type(0).dtype, call.type(0).sizes); }, strides::preserved);
+      {"zero"}, [](Call& call) { return call.constant(0.0, call.type(0).dtype, call.type(0).sizes); },
+      strides::preserved);
   table.define({"clone"}, [](Call& call) { return call.tensor(0); }, strides::by_format(1));
   table.define(
       {"_to_copy"}, [](Call& call) { return call.operand(0, dtype_option(call, 1, call.type(0).dtype)); },

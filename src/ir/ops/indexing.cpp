@@ -70,7 +70,8 @@ Subscript subscript(Call& call) {
 /// `x[mask] = value` for a single value, which needs no count of the mask.
 std::optional<Tensor> masked_assignment(Call& call) {
   const std::vector<Value*> indices = call.arg(1).values();
-  if (indices.size() != 1 || indices[0]->type.dtype != DType::Bool || call.type(2).numel() != 1) return std::nullopt;
+  if (indices.size() != 1 || indices[0]->type.dtype != DType::Bool || call.type(2).numel() != 1)
+    return std::nullopt;
   const Tensor x = call.tensor(0);
   const auto& given = call.arg(1).as<Attributes>();
   const auto first = std::ranges::find(given, Attribute(indices[0])) - given.begin();
@@ -91,8 +92,8 @@ Tensor index_put(Call& call) {
   while (values.rank() > std::ssize(target.sizes) && values.size(0) == 1) {
     values = reshape(values, Sizes(values.sizes().begin() + 1, values.sizes().end()));
   }
-  return scatter(call.flag(3) ? Combiner::Sum : Combiner::Replace, call.tensor(0), expand(values, target.sizes),
-                 target.index, target.index_tensors);
+  return scatter(call.flag(3) ? Combiner::Sum : Combiner::Replace, call.tensor(0),
+                 expand(values, target.sizes), target.index, target.index_tensors);
 }
 
 Tensor embedding(Call& call) {
@@ -103,7 +104,8 @@ Tensor embedding(Call& call) {
   sizes.push_back(1);
   const Tensor rows = reshape(checked_index(tokens, table.size(0), kSlices), sizes);
   sizes.back() = table.size(1);
-  return reindex(table, sizes, {Expr::data(0, table.size(0)), Expr::index(tokens.rank(), table.size(1))}, {rows});
+  return reindex(table, sizes, {Expr::data(0, table.size(0)), Expr::index(tokens.rank(), table.size(1))},
+                 {rows});
 }
 
 /// The arguments (self, dim, index) of an op on whole slices or on single elements.
@@ -129,7 +131,8 @@ Target elements_of(Call& call) {
   const Target target = target_of(call, kElements);
   require(target.index.rank() == target.base.rank(), "the index has another rank");
   for (int dim = 0; dim < target.base.rank(); ++dim) {
-    require(dim == target.dim || !call.assume().below(target.base.size(dim), target.index.size(dim)), "the index is too large");
+    require(dim == target.dim || !call.assume().below(target.base.size(dim), target.index.size(dim)),
+            "the index is too large");
   }
   return target;
 }
@@ -152,13 +155,16 @@ Tensor write_elements(Call& call, Combiner combiner, bool include_self = true) {
   Target target = elements_of(call);
   const Sizes& sizes = target.index.sizes();
   if (!include_self) {
-    const Tensor identity = call.constant(identity_of(combiner, target.base.dtype()), target.base.dtype(), sizes);
+    const Tensor identity =
+        call.constant(identity_of(combiner, target.base.dtype()), target.base.dtype(), sizes);
     target.base = at_least_1d(write(call, Combiner::Replace, target, identity));
   }
-  if (!call.is_tensor(3)) return write(call, combiner, target, expand(call.operand(3, target.base.dtype()), sizes));
+  if (!call.is_tensor(3))
+    return write(call, combiner, target, expand(call.operand(3, target.base.dtype()), sizes));
   const Tensor source = at_least_1d(call.tensor(3));
   require(source.rank() == target.index.rank(), "the source has another rank");
-  for (int dim = 0; dim < source.rank(); ++dim) require(!call.assume().below(source.size(dim), sizes[dim]), "the source is too small");
+  for (int dim = 0; dim < source.rank(); ++dim)
+    require(!call.assume().below(source.size(dim), sizes[dim]), "the source is too small");
   return write(call, combiner, target, reindex(source, sizes, indices_over(sizes)));
 }
 
@@ -176,7 +182,9 @@ void define_reads(OpTable& table) {
         const Subscript source = subscript(call);
         return reindex(call.tensor(0), source.sizes, source.index, source.index_tensors);
       },
-      [](Call& call, const Sizes& sizes) { return elementwise_strides(sizes, subscript(call).layouts, call.assume()); });
+      [](Call& call, const Sizes& sizes) {
+        return elementwise_strides(sizes, subscript(call).layouts, call.assume());
+      });
   table.define({"embedding"}, embedding);
   table.define({"index_select"}, [](Call& call) {
     const Target source = slices_of(call, kSlices);
@@ -197,19 +205,26 @@ void define_reads(OpTable& table) {
 
 void define_writes(OpTable& table) {
   table.define({"index_put", "_index_put_impl", "_unsafe_index_put"}, index_put, strides::preserved);
-  table.define({"index_copy"}, [](Call& call) { return write_slices(call, Combiner::Replace, kSlices, call.tensor(3), false); });
+  table.define({"index_copy"}, [](Call& call) {
+    return write_slices(call, Combiner::Replace, kSlices, call.tensor(3), false);
+  });
   table.define({"index_add"}, [](Call& call) {
     const Tensor source = call.tensor(3);
-    return write_slices(call, Combiner::Sum, kSlices, cast(scaled(call, widen(source), 4), source.dtype()), false);
+    return write_slices(call, Combiner::Sum, kSlices, cast(scaled(call, widen(source), 4), source.dtype()),
+                        false);
   });
   table.define(
       {"index_fill.int_Scalar", "index_fill.int_Tensor"},
-      [](Call& call) { return write_slices(call, Combiner::Replace, kSubscript, call.operand(3, call.type(0).dtype), true); },
+      [](Call& call) {
+        return write_slices(call, Combiner::Replace, kSubscript, call.operand(3, call.type(0).dtype), true);
+      },
       strides::preserved);
-  table.define({"scatter.src", "scatter.value"}, [](Call& call) { return write_elements(call, Combiner::Replace); });
+  table.define({"scatter.src", "scatter.value"},
+               [](Call& call) { return write_elements(call, Combiner::Replace); });
   table.define({"scatter_add"}, [](Call& call) { return write_elements(call, Combiner::Sum); });
-  table.define({"scatter.reduce", "scatter.value_reduce", "scatter_reduce.two"},
-               [](Call& call) { return write_elements(call, named_combiner(call.text(4)), !call.has(5) || call.flag(5)); });
+  table.define({"scatter.reduce", "scatter.value_reduce", "scatter_reduce.two"}, [](Call& call) {
+    return write_elements(call, named_combiner(call.text(4)), !call.has(5) || call.flag(5));
+  });
 }
 
 }  // namespace
@@ -220,7 +235,8 @@ Tensor checked_index(Tensor index, const Expr& size, IndexRules rules) {
   const Tensor limit = index.builder->iota(size);
   index = cast(index, DType::I64);
   if (rules.wraps) index = where(index < 0, index + limit, index);
-  const std::string message = size.is_constant() ? concat("index out of range for a dimension of size ", size) : "index out of range";
+  const std::string message =
+      size.is_constant() ? concat("index out of range for a dimension of size ", size) : "index out of range";
   return where(check((index >= 0) & (index < limit), rules.exception, message), index, 0);
 }
 

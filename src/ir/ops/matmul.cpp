@@ -38,7 +38,8 @@ Tensor product_op(Call& call, Form form) {
     a = reshape(a, {1, a.rank() == 2 ? a.size(0) : 1, a.size(-1)});
     b = reshape(b, {1, b.size(0), b.rank() == 2 ? b.size(1) : 1});
   }
-  require(call.assume().same(a.size(0), b.size(0)) && call.assume().same(a.size(2), b.size(1)), "the sizes do not fit");
+  require(call.assume().same(a.size(0), b.size(0)) && call.assume().same(a.size(2), b.size(1)),
+          "the sizes do not fit");
 
   const bool streams = call.on_cpu() && is_half(dtype) && is_thin(a);
   if (is_float(dtype) && !is_tiny(a, b) && !streams && !has_own_matrix_kernels(call, dtype)) {

@@ -20,7 +20,8 @@ Sizes shared_format(Call& call, const Sizes& sizes) {
 }
 
 Layout with_new_dim(Layout layout, int dim) {
-  layout.strides.insert(layout.strides.begin() + dim, dim < layout.rank() ? layout.sizes[dim] * layout.strides[dim] : 1);
+  layout.strides.insert(layout.strides.begin() + dim,
+                        dim < layout.rank() ? layout.sizes[dim] * layout.strides[dim] : 1);
   layout.sizes.insert(layout.sizes.begin() + dim, 1);
   return layout;
 }
@@ -31,7 +32,8 @@ Sizes stacked_format(Call& call, const Sizes& sizes) {
   const int dim = call.dim(1, rank);
   std::optional<MemoryFormat> shared;
   for (const Value* part : call.arg(0).values()) {
-    const MemoryFormat format = suggested_format(dim == rank - 1 ? with_new_dim(part->type, dim) : Layout(part->type), call.assume());
+    const MemoryFormat format =
+        suggested_format(dim == rank - 1 ? with_new_dim(part->type, dim) : Layout(part->type), call.assume());
     if (format == MemoryFormat::Contiguous) return contiguous_strides(sizes);
     shared = format;
   }
@@ -63,7 +65,8 @@ Tensor concatenate(Call& call, Tensors parts, int dim, const StrideRule& stride_
   constexpr int64_t kSmall = 4096;
   constexpr size_t kFewParts = 4;
   const bool shares_rows = parts.size() == 2 && dim == parts[0].rank() - 1;
-  const bool choose = shares_rows || parts.size() == 1 || (parts.size() <= kFewParts && product(sizes).hint() <= kSmall);
+  const bool choose =
+      shares_rows || parts.size() == 1 || (parts.size() <= kFewParts && product(sizes).hint() <= kSmall);
   std::vector<Piece> pieces;
   Tensor result = call.emit(Primitive::Empty, {}, call.type_for(dtype, sizes, stride_rule(call, sizes)));
   Expr start = 0;
@@ -125,8 +128,10 @@ Tensor pad_with_constant(Call& call) {
 
 Sizes constant_pad_strides(Call& call, const Sizes& sizes) {
   const Sizes amounts = call.sizes(1);
-  const bool grows = std::ranges::any_of(amounts, [&](const Expr& amount) { return call.assume().below(0, amount); });
-  return grows ? strides::suggested(call, sizes) : preserved_strides({sizes, call.type(0).strides, 0}, call.assume());
+  const bool grows =
+      std::ranges::any_of(amounts, [&](const Expr& amount) { return call.assume().below(0, amount); });
+  return grows ? strides::suggested(call, sizes)
+               : preserved_strides({sizes, call.type(0).strides, 0}, call.assume());
 }
 
 Tensor pad_with_edge(Call& call, bool reflect) {
@@ -157,7 +162,8 @@ Tensor roll(Call& call) {
   const Sizes shifts = call.sizes(1);
   const bool flat = call.sizes(2).empty();
   const Sizes dims = flat ? Sizes{0} : call.sizes(2);
-  require(shifts.size() == dims.size() && (flat || self.rank() > 0), "the shifts and dimensions differ in number");
+  require(shifts.size() == dims.size() && (flat || self.rank() > 0),
+          "the shifts and dimensions differ in number");
   if (call.assume().same(self.numel(), 0)) return self;
   Tensor x = flat ? reshape(self, {self.numel()}) : self;
   for (size_t k = 0; k < dims.size(); ++k) {
@@ -219,12 +225,15 @@ void define_movement(OpTable& table) {
     const auto rule = [dims](Call& call, const Sizes& sizes) {
       return std::ssize(sizes) == dims + 2 ? suggested_on_cpu(call, sizes) : contiguous_strides(sizes);
     };
-    table.define({concat("reflection_pad", dims, 'd')}, [](Call& call) { return pad_with_edge(call, true); }, rule);
-    table.define({concat("replication_pad", dims, 'd')}, [](Call& call) { return pad_with_edge(call, false); }, rule);
+    table.define(
+        {concat("reflection_pad", dims, 'd')}, [](Call& call) { return pad_with_edge(call, true); }, rule);
+    table.define(
+        {concat("replication_pad", dims, 'd')}, [](Call& call) { return pad_with_edge(call, false); }, rule);
   }
   table.define({"flip"}, flip, strides::preserved);
   table.define({"roll"}, roll, [](Call& call, const Sizes& sizes) {
-    return call.sizes(2).empty() || !call.on_cpu() ? contiguous_strides(sizes) : strides::suggested(call, sizes);
+    return call.sizes(2).empty() || !call.on_cpu() ? contiguous_strides(sizes)
+                                                   : strides::suggested(call, sizes);
   });
   table.define({"repeat"}, repeat);
   table.define({"pixel_shuffle"}, [](Call& call) { return shuffle_pixels(call, true); }, strides::suggested);

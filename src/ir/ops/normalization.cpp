@@ -49,7 +49,8 @@ Results layer_norm(Call& call) {
 
 Results rms_norm(Call& call) {
   const Tensor x = call.floats(0);
-  const double tiny = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  const double tiny = x.dtype() == DType::F64 ? std::numeric_limits<double>::epsilon()
+                                              : std::numeric_limits<float>::epsilon();
   const Dims dims = last_dims(x.rank(), static_cast<int>(call.sizes(1).size()));
   const Tensor scale = rsqrt(mean(x * x, dims) + (call.has(3) ? call.real(3) : tiny));
   const Tensor result = call.has(2) ? x * scale * cast(call.floats(2), x.dtype()) : x * scale;
@@ -63,10 +64,11 @@ Results group_norm(Call& call) {
   const Tensor x = reshape(call.floats(0), {batch, groups, channels, call.integer(5)});
   const Moments parts = moments(x, {2, 3});
   const Tensor scale = rsqrt(parts.squared_error / count_of(x, {2, 3}) + call.real(7));
-  const Tensor result =
-      affine(call, parts.centered, scale, 1, [&](Tensor parameter) { return reshape(parameter, {groups, channels, 1}); });
+  const Tensor result = affine(call, parts.centered, scale, 1,
+                               [&](Tensor parameter) { return reshape(parameter, {groups, channels, 1}); });
   const DType statistics = call.on_cpu() ? statistics_dtype(call, {1, 2}) : call.type(0).dtype;
-  return {reshape(cast(result, call.type(0).dtype), call.type(0).sizes), cast(reshape(parts.mean, {batch, groups}), statistics),
+  return {reshape(cast(result, call.type(0).dtype), call.type(0).sizes),
+          cast(reshape(parts.mean, {batch, groups}), statistics),
           cast(reshape(scale, {batch, groups}), statistics)};
 }
 
@@ -89,7 +91,8 @@ Results batch_norm(Call& call) {
   dims.erase(dims.begin() + 1);
   const Moments parts = moments(x, dims);
   const Tensor scale = rsqrt(parts.squared_error / count_of(x, dims) + call.real(7));
-  Tensors results{cast(affine(call, parts.centered, scale, 1, align), dtype), flat(parts.mean, statistics), flat(scale, statistics)};
+  Tensors results{cast(affine(call, parts.centered, scale, 1, align), dtype), flat(parts.mean, statistics),
+                  flat(scale, statistics)};
   const double momentum = call.real(6);
   for (const int position : {3, 4}) {
     if (!call.has(position)) continue;
@@ -122,12 +125,14 @@ Tensor softmax(Call& call, Softmax kind) {
   require(is_float(dtype), "it is defined for floats");
   const Tensor x = widen(call.operand(0, dtype));
   const Exponentials parts(x, call.dims(1, x.rank()), kind == Softmax::ZeroIfMasked);
-  return cast(kind == Softmax::Log ? x - parts.shift - log(parts.total) : parts.weights * (1 / parts.total), dtype);
+  return cast(kind == Softmax::Log ? x - parts.shift - log(parts.total) : parts.weights * (1 / parts.total),
+              dtype);
 }
 
 }  // namespace
 
-Exponentials::Exponentials(Tensor x, const Dims& dims, bool zero_if_masked) : shift(reduce(Combiner::Max, x, dims, true)) {
+Exponentials::Exponentials(Tensor x, const Dims& dims, bool zero_if_masked)
+    : shift(reduce(Combiner::Max, x, dims, true)) {
   if (zero_if_masked) shift = where(eq(shift, -std::numeric_limits<double>::infinity()), 0, shift);
   weights = exp(x - shift);
   total = sum(weights, dims);
@@ -145,10 +150,12 @@ void define_normalization(OpTable& table) {
   table.define({"native_group_norm"}, group_norm, [](Call& call, const Sizes& sizes) {
     return call.on_cpu() ? strides::suggested(call, sizes) : contiguous_strides(sizes);
   });
-  table.define({"native_batch_norm", "_native_batch_norm_legit"}, batch_norm, [](Call& call, const Sizes& sizes) {
-    const bool contiguous = same_strides(call.type(0).sizes, call.type(0).strides, contiguous_strides(call.type(0).sizes));
-    return contiguous ? contiguous_strides(sizes) : strides::suggested(call, sizes);
-  });
+  table.define(
+      {"native_batch_norm", "_native_batch_norm_legit"}, batch_norm, [](Call& call, const Sizes& sizes) {
+        const bool contiguous =
+            same_strides(call.type(0).sizes, call.type(0).strides, contiguous_strides(call.type(0).sizes));
+        return contiguous ? contiguous_strides(sizes) : strides::suggested(call, sizes);
+      });
   table.define({"_weight_norm_interface"}, weight_norm);
 }
 

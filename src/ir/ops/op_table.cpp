@@ -57,7 +57,8 @@ void OpTable::define_view(Names names, ViewRule rule, Decomposition decompose) {
     decompose = [rule](Call& call) {
       const Tensor self = call.tensor(0);
       Tensors results;
-      for (const ViewIndex& view : view_indices(self.sizes(), [&](Layout x) { return rule(call, std::move(x)); })) {
+      for (const ViewIndex& view :
+           view_indices(self.sizes(), [&](Layout x) { return rule(call, std::move(x)); })) {
         results.push_back(reindex(self, view.sizes, view.index));
       }
       return results;
@@ -74,9 +75,10 @@ const OpDef* OpTable::find(const std::string& op) const {
 const OpTable& op_table() {
   static const OpTable kTable = [] {
     OpTable table;
-    for (const auto define : {define_arithmetic, define_activations, define_views, define_creation, define_movement,
-                              define_indexing, define_reductions, define_normalization, define_pooling,
-                              define_resampling, define_matmul, define_convolution, define_attention}) {
+    for (const auto define :
+         {define_arithmetic, define_activations, define_views, define_creation, define_movement,
+          define_indexing, define_reductions, define_normalization, define_pooling, define_resampling,
+          define_matmul, define_convolution, define_attention}) {
       define(table);
     }
     return table;
@@ -94,7 +96,8 @@ std::vector<TensorType> infer_types(const Node& node, const std::string& device,
   Call call(Builder(scratch, assume, {}, device), node, {}, as_input);
   std::vector<TensorType> types;
   if (definition->view) {
-    for (Layout& view : definition->view(call, call.type(0))) types.push_back({std::move(view), call.type(0).dtype, device});
+    for (Layout& view : definition->view(call, call.type(0)))
+      types.push_back({std::move(view), call.type(0).dtype, device});
     return types;
   }
   for (const Tensor& result : definition->decompose(call)) {

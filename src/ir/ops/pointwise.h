@@ -26,9 +26,11 @@ void define_pointwise(OpTable& table, OpTable::Names names, Domain domain, Funct
   if constexpr (std::is_invocable_v<Function, Tensor>) {
     define_pointwise(table, names, {0}, domain, [=](Call&, const Tensors& x) { return function(x[0]); });
   } else if constexpr (std::is_invocable_v<Function, Tensor, Tensor>) {
-    define_pointwise(table, names, {0, 1}, domain, [=](Call&, const Tensors& x) { return function(x[0], x[1]); });
+    define_pointwise(table, names, {0, 1}, domain,
+                     [=](Call&, const Tensors& x) { return function(x[0], x[1]); });
   } else {
-    define_pointwise(table, names, {0}, domain, [=](Call& call, const Tensors& x) { return function(call, x[0]); });
+    define_pointwise(table, names, {0}, domain,
+                     [=](Call& call, const Tensors& x) { return function(call, x[0]); });
   }
 }
 

@@ -17,8 +17,8 @@ Windows sliding_windows(Call& call, int count, bool dilated) {
   for (const int dim : last_dims(call.type(0).rank(), count)) {
     const size_t k = windows.size();
     require(!call.assume().below(lengths[k], paddings[k] * 2), "the padding is wider than half the window");
-    windows.push_back(Window::sliding(call.type(0).sizes[dim], lengths[k], strides[k], paddings[k], dilations[k],
-                                      call.flag(dilated ? 5 : 4), call.assume()));
+    windows.push_back(Window::sliding(call.type(0).sizes[dim], lengths[k], strides[k], paddings[k],
+                                      dilations[k], call.flag(dilated ? 5 : 4), call.assume()));
   }
   return windows;
 }
@@ -52,7 +52,8 @@ Results max_pool(Call& call, const Windows& windows) {
     // Padding wins a tie with -inf, where eager names the first real element.
     const Tensor first_real = call.iota(ceildiv(max(-begin, 0), window.dilation), highest.sizes());
     const Tensor step = maximum(map(ScalarOp::Rem, {within, length}), first_real);
-    position = position + (call.iota(begin, highest.sizes()) + step * call.iota(window.dilation)) * call.iota(plane_stride);
+    position = position + (call.iota(begin, highest.sizes()) + step * call.iota(window.dilation)) *
+                              call.iota(plane_stride);
     within = within / length;
     plane_stride *= x.size(dim--);
   }
@@ -68,8 +69,9 @@ Tensor average_pool(Call& call, const Windows& windows) {
     const Expr index = Expr::index(dim, window.count);
     const Expr& size = x.size(dim++);
     const Expr margin = counts_padding ? window.padding : 0;
-    divisor *= window.adaptive ? window.end(index, size) - window.begin(index, size)
-                               : min(window.end(index, size), size + margin) - max(window.begin(index, size), -margin);
+    divisor *= window.adaptive
+                   ? window.end(index, size) - window.begin(index, size)
+                   : min(window.end(index, size), size + margin) - max(window.begin(index, size), -margin);
   }
   if (call.has(6)) divisor = call.integer(6);
   require(divisor != 0, "the divisor is zero");
@@ -125,7 +127,8 @@ Tensor extract_windows(Tensor x, const std::vector<Window>& windows, const Numbe
   Sizes inside;
   for (int dim = x.rank() - static_cast<int>(windows.size()); const Window& window : windows) {
     const Expr which = Expr::index(dim, window.count);
-    index[dim] = window.begin(which, x.size(dim)) + Expr::index(static_cast<int>(sizes.size()), window.length) * window.dilation;
+    index[dim] = window.begin(which, x.size(dim)) +
+                 Expr::index(static_cast<int>(sizes.size()), window.length) * window.dilation;
     inside.push_back(index[dim]);
     inside.push_back((window.adaptive ? window.end(which, x.size(dim)) : x.size(dim)) - 1 - index[dim]);
     sizes[dim++] = window.count;
@@ -140,11 +143,19 @@ void define_pooling(OpTable& table) {
     const auto rule = [count](Call& call, const Sizes& sizes) {
       return std::ssize(sizes) == count + 2 ? strides::suggested(call, sizes) : contiguous_strides(sizes);
     };
-    const auto define = [&](const std::string& name, Decomposition decompose) { table.define({name}, std::move(decompose), rule); };
-    define(concat("max_pool", count, "d_with_indices"), [=](Call& call) { return max_pool(call, sliding_windows(call, count, true)); });
-    define(concat("adaptive_max_pool", count, 'd'), [=](Call& call) { return max_pool(call, adaptive_windows(call, count)); });
-    define(concat("avg_pool", count, 'd'), [=](Call& call) { return average_pool(call, sliding_windows(call, count, false)); });
-    define(concat("_adaptive_avg_pool", count, 'd'), [=](Call& call) { return average_pool(call, adaptive_windows(call, count)); });
+    const auto define = [&](const std::string& name, Decomposition decompose) {
+      table.define({name}, std::move(decompose), rule);
+    };
+    define(concat("max_pool", count, "d_with_indices"),
+           [=](Call& call) { return max_pool(call, sliding_windows(call, count, true)); });
+    define(concat("adaptive_max_pool", count, 'd'),
+           [=](Call& call) { return max_pool(call, adaptive_windows(call, count)); });
+    define(concat("avg_pool", count, 'd'),
+           [=](Call& call) { return average_pool(call, sliding_windows(call, count, false)); });
+    table.define(
+        {concat("_adaptive_avg_pool", count, 'd')},
+        [=](Call& call) { return average_pool(call, adaptive_windows(call, count)); },
+        count == 2 ? StrideRule(rule) : strides::contiguous);
   }
   table.define({"im2col"}, image_to_columns);
 }

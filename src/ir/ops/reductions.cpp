@@ -26,7 +26,8 @@ class Folding {
 
   Tensor fold(Combiner combiner, Tensor x) const {
     const bool has_identity = combiner == Combiner::Sum || combiner == Combiner::Product;
-    require(has_identity || x.builder->assume().below(0, product(permuted(x.sizes(), dims))), "there is no element");
+    require(has_identity || x.builder->assume().below(0, product(permuted(x.sizes(), dims))),
+            "there is no element");
     return reduce(combiner, x, dims, true);
   }
 
@@ -85,7 +86,8 @@ Results spread(Call& call, bool root, bool with_mean) {
   const Folding folding(call, 1, 3);
   const Tensor x = call.floats(0);
   const Moments parts = moments(x, folding.dims);
-  const Tensor variance = parts.squared_error / maximum(count_of(x, folding.dims) - (call.has(2) ? call.real(2) : 1), 0);
+  const Tensor variance =
+      parts.squared_error / maximum(count_of(x, folding.dims) - (call.has(2) ? call.real(2) : 1), 0);
   Tensors results{folding.finish(root ? sqrt(variance) : variance, call.type(0).dtype)};
   if (with_mean) results.push_back(folding.finish(parts.mean, call.type(0).dtype));
   return results;
@@ -97,7 +99,8 @@ Tensor vector_norm(Call& call) {
   const Tensor x = abs(cast(call.floats(0), compute_type(dtype)));
   const double order = call.has(1) ? call.real(1) : 2;
   require(order >= 0 || call.assume().below(0, x.numel()), "there is no element");
-  if (std::isinf(order)) return folding.finish(folding.fold(order > 0 ? Combiner::Max : Combiner::Min, x), dtype);
+  if (std::isinf(order))
+    return folding.finish(folding.fold(order > 0 ? Combiner::Max : Combiner::Min, x), dtype);
   if (order == 0) return folding.finish(sum(cast(ne(x, 0), x.dtype()), folding.dims), dtype);
   return folding.finish(power(sum(power(x, order), folding.dims), 1 / order), dtype);
 }
@@ -125,20 +128,26 @@ void define_loss(OpTable& table, std::string_view name, Tensor (*formula)(Call&,
   table.define(
       {name},
       [formula](Call& call) {
-        const Tensor loss = formula(call, call.floats(0) - cast(call.floats(1), compute_type(call.type(0).dtype)));
+        const Tensor loss =
+            formula(call, call.floats(0) - cast(call.floats(1), compute_type(call.type(0).dtype)));
         const DType dtype = call.type(0).dtype;
         require(dtype == call.type(1).dtype, "the dtypes differ");
         const auto reduction = static_cast<LossReduction>(call.fixed(2));
         if (reduction == LossReduction::None) return cast(loss, dtype);
-        return cast(reduction == LossReduction::Sum ? total(loss) : total(loss) / count_of(loss, all_dims(loss.rank())), dtype);
+        return cast(reduction == LossReduction::Sum ? total(loss)
+                                                    : total(loss) / count_of(loss, all_dims(loss.rank())),
+                    dtype);
       },
-      [](Call& call, const Sizes& sizes) { return sizes.empty() ? Sizes() : strides::elementwise(call, sizes); });
+      [](Call& call, const Sizes& sizes) {
+        return sizes.empty() ? Sizes() : strides::elementwise(call, sizes);
+      });
 }
 
 Results negative_log_likelihood(Call& call) {
   const Tensor scores = call.floats(0);
   const DType dtype = call.type(0).dtype;
-  require(call.type(1).dtype == DType::I64 && call.type(1).rank() == scores.rank() - 1, "the targets do not fit");
+  require(call.type(1).dtype == DType::I64 && call.type(1).rank() == scores.rank() - 1,
+          "the targets do not fit");
   const int classes = scores.rank() == 1 ? 0 : 1;
   Sizes sizes = scores.sizes();
   sizes[classes] = 1;
@@ -153,7 +162,8 @@ Results negative_log_likelihood(Call& call) {
   if (reduction == LossReduction::None && scores.rank() > 1) {
     return {cast(reshape(loss, call.type(1).sizes), dtype), call.constant(0.0, dtype)};
   }
-  return {cast(reduction == LossReduction::Mean ? total(loss) / total_weight : total(loss), dtype), cast(total_weight, dtype)};
+  return {cast(reduction == LossReduction::Mean ? total(loss) / total_weight : total(loss), dtype),
+          cast(total_weight, dtype)};
 }
 
 }  // namespace
@@ -161,8 +171,10 @@ Results negative_log_likelihood(Call& call) {
 void define_reductions(OpTable& table) {
   using enum Combiner;
   define_accumulation(table, "sum", "sum.dim_IntList", sum);
-  define_accumulation(table, "", "nansum", [](Tensor x, const Dims& dims) { return sum(where(is_nan(x), 0, x), dims); });
-  define_accumulation(table, "prod", "prod.dim_int", [](Tensor x, const Dims& dims) { return reduce(Product, x, dims, true); });
+  define_accumulation(table, "", "nansum",
+                      [](Tensor x, const Dims& dims) { return sum(where(is_nan(x), 0, x), dims); });
+  define_accumulation(table, "prod", "prod.dim_int",
+                      [](Tensor x, const Dims& dims) { return reduce(Product, x, dims, true); });
   define_accumulation(table, "mean", "mean.dim", [](Tensor x, const Dims& dims) {
     require(is_float(x.dtype()), "it is defined for floats");
     return mean(x, dims);
@@ -184,7 +196,8 @@ void define_reductions(OpTable& table) {
   table.define({"std.correction"}, [](Call& call) { return spread(call, true, false); });
   table.define({"var_mean.correction"}, [](Call& call) { return spread(call, false, true); });
   table.define({"std_mean.correction"}, [](Call& call) { return spread(call, true, true); });
-  table.define({"linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", "norm.Scalar"}, vector_norm);
+  table.define({"linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", "norm.Scalar"},
+               vector_norm);
   table.define({"logsumexp"}, logsumexp);
   table.define({"cumsum"}, [](Call& call) { return cumulative(call, Sum); });
   table.define({"cumprod"}, [](Call& call) { return cumulative(call, Product); });
@@ -198,7 +211,8 @@ void define_reductions(OpTable& table) {
   define_loss(table, "huber_loss", [](Call& call, Tensor difference) {
     const double delta = call.real(3);
     require(delta > 0, "delta is not positive");
-    return where(abs(difference) < delta, 0.5 * difference * difference, delta * (abs(difference) - 0.5 * delta));
+    return where(abs(difference) < delta, 0.5 * difference * difference,
+                 delta * (abs(difference) - 0.5 * delta));
   });
 }
 

@@ -13,11 +13,14 @@ struct Axis {
   Expr to;
   double factor;  // the caller's scale factor, or zero
 
-  Tensor positions(Builder& builder, DType dtype) const { return builder.iota(Expr::index(0, to), {to}, dtype); }
+  Tensor positions(Builder& builder, DType dtype) const {
+    return builder.iota(Expr::index(0, to), {to}, dtype);
+  }
 
   /// The distance between outputs, in input elements.
   Tensor step(Builder& builder, DType dtype) const {
-    return factor > 0 ? builder.constant(1 / factor, dtype) : builder.iota(from, {}, dtype) / builder.iota(to, {}, dtype);
+    return factor > 0 ? builder.constant(1 / factor, dtype)
+                      : builder.iota(from, {}, dtype) / builder.iota(to, {}, dtype);
   }
 
   Tensor take(Tensor x, Tensor position) const {
@@ -33,7 +36,8 @@ std::vector<Axis> axes_of(Call& call, int count, int first_factor) {
   std::vector<Axis> axes;
   for (int k = count; k-- > 0;) {
     require(call.assume().below(0, x.sizes[k + 2] * sizes[k]), "a size is zero");
-    axes.push_back({k + 2, x.sizes[k + 2], sizes[k], call.has(first_factor + k) ? call.real(first_factor + k) : 0});
+    axes.push_back(
+        {k + 2, x.sizes[k + 2], sizes[k], call.has(first_factor + k) ? call.real(first_factor + k) : 0});
   }
   return axes;
 }
@@ -45,15 +49,18 @@ Tensor nearest(Call& call, int count, bool centered) {
     // Float arithmetic is exact for a power of two, so plain division picks the same elements.
     const std::optional<Expr> ratio = divide_exactly(axis.to, axis.from);
     const int64_t times = ratio && ratio->is_constant() ? ratio->constant() : 0;
-    if (std::has_single_bit(static_cast<uint64_t>(times)) && (axis.factor == 0 || axis.factor == static_cast<double>(times))) {
+    if (std::has_single_bit(static_cast<uint64_t>(times)) &&
+        (axis.factor == 0 || axis.factor == static_cast<double>(times))) {
       Sizes sizes = x.sizes();
       sizes[axis.dim] = axis.to;
       Sizes index = indices_over(sizes);
       index[axis.dim] = floordiv(index[axis.dim], times);
       x = reindex(x, sizes, index);
     } else {
-      require(times != 1 && times != 2, "eager's kernels differ on a scale factor that contradicts the sizes");
-      x = axis.take(x, floor((axis.positions(call, DType::F32) + (centered ? 0.5 : 0)) * axis.step(call, DType::F32)));
+      require(times != 1 && times != 2,
+              "eager's kernels differ on a scale factor that contradicts the sizes");
+      x = axis.take(
+          x, floor((axis.positions(call, DType::F32) + (centered ? 0.5 : 0)) * axis.step(call, DType::F32)));
     }
   }
   return x;
@@ -91,13 +98,19 @@ Tensor interpolate(Call& call, int count, bool cubic) {
 }  // namespace
 
 void define_resampling(OpTable& table) {
-  for (int count = 1; const char* linear : {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"}) {
-    table.define({concat("upsample_nearest", count, 'd')}, [=](Call& call) { return nearest(call, count, false); }, strides::suggested);
-    table.define({concat("_upsample_nearest_exact", count, 'd')}, [=](Call& call) { return nearest(call, count, true); }, strides::suggested);
+  for (int count = 1;
+       const char* linear : {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"}) {
+    table.define(
+        {concat("upsample_nearest", count, 'd')}, [=](Call& call) { return nearest(call, count, false); },
+        strides::suggested);
+    table.define(
+        {concat("_upsample_nearest_exact", count, 'd')},
+        [=](Call& call) { return nearest(call, count, true); }, strides::suggested);
     table.define({linear}, [=](Call& call) { return interpolate(call, count, false); }, strides::suggested);
     ++count;
   }
-  table.define({"upsample_bicubic2d"}, [](Call& call) { return interpolate(call, 2, true); }, strides::suggested);
+  table.define(
+      {"upsample_bicubic2d"}, [](Call& call) { return interpolate(call, 2, true); }, strides::suggested);
 }
 
 }  // namespace firesteel

@@ -64,7 +64,8 @@ Layout select(Call& call, Layout x, int first) {
   const int dim = existing_dim(call, x, first);
   Expr index = call.integer(first + 1);
   if (call.assume().below(index, 0)) index += x.sizes[dim];
-  require(!call.assume().below(index, 0) && call.assume().below(index, x.sizes[dim]), "the index is out of range");
+  require(!call.assume().below(index, 0) && call.assume().below(index, x.sizes[dim]),
+          "the index is out of range");
   return without(narrowed(std::move(x), dim, index, 1), dim);
 }
 
@@ -104,7 +105,8 @@ Layouts expand_view(Call& call, const Layout& x) {
 Layouts squeeze(Call& call, Layout x) {
   const Dims dims = call.has(1) ? call.dims(1, x.rank()) : all_dims(x.rank());
   for (int dim = x.rank(); dim-- > 0;) {
-    if (std::ranges::count(dims, dim) != 0 && call.assume().same(x.sizes[dim], 1)) x = without(std::move(x), dim);
+    if (std::ranges::count(dims, dim) != 0 && call.assume().same(x.sizes[dim], 1))
+      x = without(std::move(x), dim);
   }
   return {x};
 }
@@ -153,7 +155,8 @@ Layouts unfold(Call& call, Layout x) {
   const Expr step = call.integer(3);
   if (x.rank() == 0) return {{{length}, {0}, x.offset}};
   const int dim = call.dim(1, x.rank());
-  require(!call.assume().below(x.sizes[dim], length) && call.assume().below(0, step), "the window does not fit");
+  require(!call.assume().below(x.sizes[dim], length) && call.assume().below(0, step),
+          "the window does not fit");
   x.sizes.push_back(length);
   x.strides.push_back(x.strides[dim]);
   x.sizes[dim] = floordiv(x.sizes[dim] - length, step) + 1;
@@ -186,7 +189,8 @@ Layouts view(Call& call, const Layout& x) {
   for (int dim = x.rank() - 1; dim >= 0;) {
     const Expr step = x.strides[dim];
     Expr run = x.sizes[dim--];
-    while (dim >= 0 && (assume.same(x.sizes[dim], 1) || assume.same(x.strides[dim], run * step))) run *= x.sizes[dim--];
+    while (dim >= 0 && (assume.same(x.sizes[dim], 1) || assume.same(x.strides[dim], run * step)))
+      run *= x.sizes[dim--];
     Expr taken = 1;
     for (; next >= 0 && (assume.below(taken, run) || assume.same(result.sizes[next], 1)); --next) {
       result.strides[next] = taken * step;
@@ -199,7 +203,8 @@ Layouts view(Call& call, const Layout& x) {
 
 /// The offset counts from the tensor's first element: the tracer rewrites it so.
 Layout strided(Call& call, const Layout& x, int first) {
-  return {call.sizes(first), call.sizes(first + 1), x.offset + (call.has(first + 2) ? call.integer(first + 2) : 0)};
+  return {call.sizes(first), call.sizes(first + 1),
+          x.offset + (call.has(first + 2) ? call.integer(first + 2) : 0)};
 }
 
 ViewIndex strided_index(Call& call, int first) {
@@ -236,11 +241,13 @@ void define_with_scatter(OpTable& table, std::string_view name, std::string_view
 
 void define_views(OpTable& table) {
   table.define_view({"alias", "detach"}, [](Call&, const Layout& x) { return Layouts{x}; });
-  table.define_view({"t"}, [](Call&, const Layout& x) { return Layouts{transposed(x, 0, x.rank() == 2 ? 1 : 0)}; });
+  table.define_view({"t"},
+                    [](Call&, const Layout& x) { return Layouts{transposed(x, 0, x.rank() == 2 ? 1 : 0)}; });
   table.define_view({"transpose.int"}, [](Call& call, const Layout& x) {
     return Layouts{transposed(x, call.dim(1, x.rank()), call.dim(2, x.rank()))};
   });
-  table.define_view({"permute"}, [](Call& call, const Layout& x) { return Layouts{permuted(x, call.dims(1, x.rank()))}; });
+  table.define_view({"permute"},
+                    [](Call& call, const Layout& x) { return Layouts{permuted(x, call.dims(1, x.rank()))}; });
   table.define_view({"expand"}, expand_view);
   table.define_view({"squeeze", "squeeze.dim", "squeeze.dims"}, squeeze);
   table.define_view({"unsqueeze"}, unsqueeze);
@@ -258,7 +265,8 @@ void define_views(OpTable& table) {
   table.define_view({"view", "_unsafe_view"}, view, reshaped);
   table.define_view(
       {"_reshape_alias"},
-      [](Call& call, const Layout& x) { return Layouts{{call.sizes(1), call.sizes(2), x.offset}}; }, reshaped);
+      [](Call& call, const Layout& x) { return Layouts{{call.sizes(1), call.sizes(2), x.offset}}; },
+      reshaped);
   table.define_view(
       {"as_strided"}, [](Call& call, const Layout& x) { return Layouts{strided(call, x, 1)}; },
       [](Call& call) {
@@ -273,7 +281,8 @@ void define_views(OpTable& table) {
       },
       same_as_base);
   table.define(
-      {"copy"}, [](Call& call) { return expand(call.operand(1, call.type(0).dtype), call.type(0).sizes); }, same_as_base);
+      {"copy"}, [](Call& call) { return expand(call.operand(1, call.type(0).dtype), call.type(0).sizes); },
+      same_as_base);
 }
 
 }  // namespace firesteel

@@ -1,4 +1,4 @@
-// Sliding windows over the last dimensions of a tensor, for pooling and direct convolution.
+// Sliding windows over the last dimensions of a tensor.
 #pragma once
 
 #include "ir/builder.h"

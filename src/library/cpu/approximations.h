@@ -7,8 +7,8 @@
 namespace firesteel::cpu {
 
 // exp(x) = 2^n * P(r), where r = x - n * ln(2) and |r| <= ln(2) / 2.
-inline constexpr std::array kExpPolynomial = {1.0F, 1.0F, 4.999999372e-01F, 1.666651981e-01F,
-                                              4.166833807e-02F, 8.368812835e-03F, 1.381706885e-03F};
+inline constexpr std::array kExpPolynomial = {
+    1.0F, 1.0F, 4.999999372e-01F, 1.666651981e-01F, 4.166833807e-02F, 8.368812835e-03F, 1.381706885e-03F};
 inline constexpr float kLog2E = 1.442695041F;
 inline constexpr float kLn2High = 0.693145751953125F;  // few enough bits that n * kLn2High is exact
 inline constexpr float kLn2Low = 1.428606820e-06F;

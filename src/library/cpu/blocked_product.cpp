@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kBlockFloats = int64_t{96} << 10;  // of packed B
 constexpr int64_t kMaxDepth = 1536;
 constexpr int64_t kMaxBlockColumns = 512;
-constexpr int64_t kChunkRows = 48;        // whole tiles, and whole vectors once transposed
+constexpr int64_t kChunkRows = 48;         // whole tiles, and whole vectors once transposed
 constexpr int64_t kMaxPartialRows = 1536;  // whose sums are kept between blocks of depth
 
 struct Block {
@@ -24,12 +24,17 @@ struct Block {
 
 Prefetch prefetch_of(const Rows& rows, int64_t pauses) {
   const int64_t bytes = byte_size(rows.dtype);
-  Prefetch ahead{.row = static_cast<const char*>(rows.data), .row_bytes = rows.length * bytes,
-                 .row_stride = rows.stride * bytes, .rows_left = rows.count};
-  if (rows.stride == rows.length) ahead.row_bytes *= std::exchange(ahead.rows_left, std::min<int64_t>(rows.count, 1));
+  Prefetch ahead{.row = static_cast<const char*>(rows.data),
+                 .row_bytes = rows.length * bytes,
+                 .row_stride = rows.stride * bytes,
+                 .rows_left = rows.count};
+  if (rows.stride == rows.length)
+    ahead.row_bytes *= std::exchange(ahead.rows_left, std::min<int64_t>(rows.count, 1));
   // Past this rate the prefetches would only queue up and stall the product.
   constexpr int64_t kMostLines = 16;
-  ahead.lines_per_pause = std::min(ceil_div(ahead.rows_left * ceil_div(ahead.row_bytes, kCacheLine), std::max<int64_t>(pauses, 1)), kMostLines);
+  ahead.lines_per_pause = std::min(
+      ceil_div(ahead.rows_left * ceil_div(ahead.row_bytes, kCacheLine), std::max<int64_t>(pauses, 1)),
+      kMostLines);
   return ahead;
 }
 
@@ -44,32 +49,41 @@ class Worker {
     const int64_t per_batch = ceil_div(product_.columns, kernels_.lanes);
     for (int64_t batch = vectors.begin / per_batch; batch * per_batch < vectors.end; ++batch) {
       const int64_t first = batch * per_batch;
-      list_blocks(blocks, batch, rows, {std::max<int64_t>(vectors.begin - first, 0), std::min(vectors.end - first, per_batch)});
+      list_blocks(blocks, batch, rows,
+                  {std::max<int64_t>(vectors.begin - first, 0), std::min(vectors.end - first, per_batch)});
     }
-    for (size_t k = 0; k < blocks.size(); ++k) multiply(blocks[k], k + 1 < blocks.size() ? &blocks[k + 1] : nullptr);
+    for (size_t k = 0; k < blocks.size(); ++k)
+      multiply(blocks[k], k + 1 < blocks.size() ? &blocks[k + 1] : nullptr);
   }
 
  private:
   void list_blocks(std::vector<Block>& blocks, int64_t batch, Span rows, Span vectors) const {
     const Span depth{0, product_.depth};
-    const int64_t depth_parts = std::clamp<int64_t>(ceil_div(depth.size(), kMaxDepth), 1, std::max<int64_t>(ceil_div(depth.size(), product_.depth_unit), 1));
+    const int64_t depth_parts =
+        std::clamp<int64_t>(ceil_div(depth.size(), kMaxDepth), 1,
+                            std::max<int64_t>(ceil_div(depth.size(), product_.depth_unit), 1));
     const int64_t row_parts = depth_parts > 1 ? ceil_div(rows.size(), kMaxPartialRows) : 1;
-    const int64_t columns = std::min(kBlockFloats / std::max<int64_t>(ceil_div(depth.size(), depth_parts), 1), kMaxBlockColumns);
+    const int64_t columns =
+        std::min(kBlockFloats / std::max<int64_t>(ceil_div(depth.size(), depth_parts), 1), kMaxBlockColumns);
     const int64_t panels = std::max<int64_t>(columns / kernels_.lanes / kernels_.panel_vectors, 1);
     const int64_t column_parts = ceil_div(vectors.size(), panels * kernels_.panel_vectors);
     for (int64_t j = 0; j < column_parts; ++j) {
       for (int64_t i = 0; i < row_parts; ++i) {
         for (int64_t k = 0; k < depth_parts; ++k) {
-          blocks.push_back({batch, rows.part(i, row_parts, kChunkRows), vectors.part(j, column_parts), depth.part(k, depth_parts, product_.depth_unit)});
+          blocks.push_back({batch, rows.part(i, row_parts, kChunkRows), vectors.part(j, column_parts),
+                            depth.part(k, depth_parts, product_.depth_unit)});
         }
       }
     }
   }
 
-  Span columns_of(Span vectors) const { return {vectors.begin * kernels_.lanes, std::min(vectors.end * kernels_.lanes, product_.columns)}; }
+  Span columns_of(Span vectors) const {
+    return {vectors.begin * kernels_.lanes, std::min(vectors.end * kernels_.lanes, product_.columns)};
+  }
 
   Rows first_chunk(const Block& block) const {
-    return product_.a(block.batch).block({block.rows.begin, std::min(block.rows.begin + kChunkRows, block.rows.end)}, block.depth);
+    return product_.a(block.batch)
+        .block({block.rows.begin, std::min(block.rows.begin + kChunkRows, block.rows.end)}, block.depth);
   }
 
   void multiply(const Block& block, const Block* next) {
@@ -79,10 +93,13 @@ class Worker {
     const int64_t depth = block.depth.size();
     const int64_t panels = ceil_div(block.vectors.size(), kernels_.panel_vectors);
     float* packed = b_memory.reserve<float>(block.vectors.size() * lanes * depth);
-    const auto panel_at = [&](Span vectors) { return packed + (vectors.begin - block.vectors.begin) * lanes * depth; };
+    const auto panel_at = [&](Span vectors) {
+      return packed + (vectors.begin - block.vectors.begin) * lanes * depth;
+    };
     for (int64_t panel = 0; panel < panels; ++panel) {
       const Span vectors = block.vectors.part(panel, panels);
-      product_.pack_b(block.batch, block.depth, columns_of(vectors), panel_at(vectors), vectors.size() * lanes);
+      product_.pack_b(block.batch, block.depth, columns_of(vectors), panel_at(vectors),
+                      vectors.size() * lanes);
     }
 
     const bool is_whole = depth == product_.depth;
@@ -91,13 +108,15 @@ class Worker {
     float* sums = c_memory.reserve<float>((is_whole ? kChunkRows : block.rows.size()) * c_stride);
     const Matrix a = product_.a(block.batch);
     const int64_t pauses_per_chunk = panels * (kChunkRows / kTileRows) * ceil_div(depth, kPauseDepth);
-    const Rows next_b = next ? product_.source_of_b(next->batch, next->depth, columns_of(next->vectors)) : Rows{};
+    const Rows next_b =
+        next ? product_.source_of_b(next->batch, next->depth, columns_of(next->vectors)) : Rows{};
     Prefetch ahead = prefetch_of(next_b, pauses_per_chunk * block.rows.size() / kChunkRows);
 
     for (int64_t first = block.rows.begin; first < block.rows.end; first += kChunkRows) {
       const Span rows{first, std::min(first + kChunkRows, block.rows.end)};
       if (next_b.count == 0 && rows.end < block.rows.end) {
-        ahead = prefetch_of(a.block({rows.end, std::min(rows.end + kChunkRows, block.rows.end)}, block.depth), pauses_per_chunk);
+        ahead = prefetch_of(a.block({rows.end, std::min(rows.end + kChunkRows, block.rows.end)}, block.depth),
+                            pauses_per_chunk);
       } else if (next_b.count == 0 && next != nullptr) {
         ahead = prefetch_of(first_chunk(*next), pauses_per_chunk);
       }
@@ -105,13 +124,22 @@ class Worker {
       float* c = sums + (is_whole ? 0 : (first - block.rows.begin) * c_stride);
       for (int64_t panel = 0; panel < panels; ++panel) {
         const Span vectors = block.vectors.part(panel, panels);
-        kernels_.multiply({.a = static_cast<const float*>(chunk.data), .a_row_stride = chunk.stride, .a_depth_stride = 1,
-                           .b = panel_at(vectors), .c = c + (vectors.begin - block.vectors.begin) * lanes, .c_stride = c_stride,
-                           .rows = rows.size(), .vectors = vectors.size(), .depth = depth, .accumulate = block.depth.begin > 0,
+        kernels_.multiply({.a = static_cast<const float*>(chunk.data),
+                           .a_row_stride = chunk.stride,
+                           .a_depth_stride = 1,
+                           .b = panel_at(vectors),
+                           .c = c + (vectors.begin - block.vectors.begin) * lanes,
+                           .c_stride = c_stride,
+                           .rows = rows.size(),
+                           .vectors = vectors.size(),
+                           .depth = depth,
+                           .accumulate = block.depth.begin > 0,
+                           .is_pairs = product_.is_pairs,
                            .prefetch = &ahead});
       }
       const Span columns = columns_of(block.vectors);
-      if (block.depth.end == product_.depth) product_.finish({c, c_stride, block.batch, rows.begin, rows.end, columns.begin, columns.end});
+      if (block.depth.end == product_.depth)
+        product_.finish({c, c_stride, block.batch, rows.begin, rows.end, columns.begin, columns.end});
     }
   }
 
@@ -131,12 +159,14 @@ class Worker {
 }  // namespace
 
 Rows Matrix::block(Span rows, Span columns) const {
-  const void* first = static_cast<const char*>(data) + (rows.begin * row_stride + columns.begin * column_stride) * byte_size(dtype);
+  const void* first = static_cast<const char*>(data) +
+                      (rows.begin * row_stride + columns.begin * column_stride) * byte_size(dtype);
   if (column_stride == 1) return {first, dtype, row_stride, rows.size(), columns.size()};
   return {first, dtype, column_stride, columns.size(), rows.size()};
 }
 
-void Matrix::pack(const Microkernels& kernels, Span rows, Span columns, float* target, int64_t target_stride) const {
+void Matrix::pack(const Microkernels& kernels, Span rows, Span columns, float* target,
+                  int64_t target_stride) const {
   (column_stride == 1 ? kernels.copy : kernels.transpose)(block(rows, columns), target, target_stride);
 }
 
@@ -157,10 +187,19 @@ void multiply_blocked(const Machine& machine, const BlockedProduct& product) {
   }
   const int64_t column_parts = threads / row_parts;
   machine.threads.run(row_parts * column_parts, [&](int64_t task) {
-    const Span rows = Span{0, product.rows}.part(task % row_parts, row_parts, product.rows > kChunkRows * row_parts * 4 ? kChunkRows / 4 : 2);
+    const Span rows = Span{0, product.rows}.part(
+        task % row_parts, row_parts, product.rows > kChunkRows * row_parts * 4 ? kChunkRows / 4 : 2);
     const Span own_vectors = Span{0, vectors}.part(task / row_parts, column_parts);
     if (rows.size() > 0 && own_vectors.size() > 0) Worker(machine.kernels, product).run(rows, own_vectors);
   });
+}
+
+bool can_multiply_pairs([[maybe_unused]] const Microkernels& kernels) {
+#if defined(__x86_64__)
+  return &kernels == &kAvx512Microkernels && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 const Microkernels& microkernels_for([[maybe_unused]] Isa isa) {

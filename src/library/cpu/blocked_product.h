@@ -15,7 +15,8 @@ struct Span {
   /// Part `index` of `count` nearly equal parts, which start at multiples of `unit`.
   Span part(int64_t index, int64_t count, int64_t unit = 1) const {
     const int64_t units = (size() + unit - 1) / unit;
-    return {std::min(end, begin + units * index / count * unit), std::min(end, begin + units * (index + 1) / count * unit)};
+    return {std::min(end, begin + units * index / count * unit),
+            std::min(end, begin + units * (index + 1) / count * unit)};
   }
 };
 
@@ -39,6 +40,7 @@ struct BlockedProduct {
   int64_t columns;
   int64_t depth;
   int64_t depth_unit;  // B is packed in multiples of this
+  bool is_pairs;       // each step of depth is two bfloat16 values, which pass for one float32
   FunctionRef<Matrix(int64_t batch)> a;
   FunctionRef<void(int64_t batch, Span depth, Span columns, float* panel, int64_t panel_stride)> pack_b;
   /// The memory that `pack_b` will read, if it is worth fetching ahead.

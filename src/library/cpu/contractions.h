@@ -50,8 +50,8 @@ struct ConvolutionGeometry {
 
 /// Over [N, C, D, H, W], with a unit stride along W and contiguous weights. A tile's rows are
 /// channels, and its columns are flat positions.
-void convolution(const Machine& machine, const Strided& input, const Strided& weight, const ConvolutionGeometry& geometry,
-                 Epilogue epilogue);
+void convolution(const Machine& machine, const Strided& input, const Strided& weight,
+                 const ConvolutionGeometry& geometry, Epilogue epilogue);
 
 /// Over [B, H, L, D], with unit strides last. A tile's batch is `b * H + h`.
 struct AttentionOperands {

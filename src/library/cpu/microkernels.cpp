@@ -40,7 +40,7 @@ inline void advance(Prefetch& ahead) {
   }
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPairs>
 [[gnu::flatten, gnu::noinline]] void multiply_tile(const PanelProduct& product, int64_t first_row) {
   const float* a = product.a + first_row * product.a_row_stride;
   const float* b = product.b;
@@ -50,14 +50,19 @@ template <int kRows, int kVectors>
   const int64_t c_stride = product.c_stride;
   Floats sums[kRows][kVectors];
   const auto each_sum = [&](const auto& visit) {
-    unrolled<kRows>([&](auto row) { unrolled<kVectors>([&](auto vector) { visit(sums[row][vector], c + row * c_stride + vector * kLanes); }); });
+    unrolled<kRows>([&](auto row) {
+      unrolled<kVectors>(
+          [&](auto vector) { visit(sums[row][vector], c + row * c_stride + vector * kLanes); });
+    });
   };
   const auto step = [&] {
     Floats columns[kVectors];
     unrolled<kVectors>([&](auto vector) { columns[vector] = load(b + vector * kLanes); });
     unrolled<kRows>([&](auto row) {
       const Floats factor = splat(a[row * row_stride]);
-      unrolled<kVectors>([&](auto vector) { sums[row][vector] += factor * columns[vector]; });
+      unrolled<kVectors>([&](auto vector) {
+        sums[row][vector] = multiply_add<kPairs>(factor, columns[vector], sums[row][vector]);
+      });
     });
     a += depth_stride;
     b += kVectors * kLanes;
@@ -71,16 +76,24 @@ template <int kRows, int kVectors>
   each_sum([](Floats& sum, float* place) { store(place, sum); });
 }
 
-void multiply(const PanelProduct& product) {
+template <bool kPairs>
+void multiply_panel(const PanelProduct& product) {
   with_constant<kPanelVectors>(product.vectors, [&](auto vectors) {
     int64_t row = 0;
     // A single vector needs twice the rows to hide the latency of a multiply-add.
     if constexpr (vectors == 1) {
-      for (; row + 2 * kTileRows <= product.rows; row += 2 * kTileRows) multiply_tile<2 * kTileRows, 1>(product, row);
+      for (; row + 2 * kTileRows <= product.rows; row += 2 * kTileRows)
+        multiply_tile<2 * kTileRows, 1, kPairs>(product, row);
     }
-    for (; row + kTileRows <= product.rows; row += kTileRows) multiply_tile<kTileRows, vectors>(product, row);
-    with_constant<kTileRows - 1>(product.rows - row, [&](auto rows) { multiply_tile<rows, vectors>(product, row); });
+    for (; row + kTileRows <= product.rows; row += kTileRows)
+      multiply_tile<kTileRows, vectors, kPairs>(product, row);
+    with_constant<kTileRows - 1>(product.rows - row,
+                                 [&](auto rows) { multiply_tile<rows, vectors, kPairs>(product, row); });
   });
+}
+
+void multiply(const PanelProduct& product) {
+  product.is_pairs ? multiply_panel<kLanes == 16>(product) : multiply_panel<false>(product);
 }
 
 template <int kThin, int kStreams, class T>
@@ -97,7 +110,8 @@ template <int kThin, int kStreams, class T>
   int64_t k = 0;
   for (; k + kLanes <= x.length; k += kLanes) step(k, [](const auto* source) { return load(source); });
   if (k < x.length) step(k, [&](const auto* source) { return load_first(source, x.length - k); });
-  unrolled<kThin>([&](auto m) { unrolled<kStreams>([&](auto n) { c[m * c_stride + n] = sum_lanes(sums[m][n]); }); });
+  unrolled<kThin>(
+      [&](auto m) { unrolled<kStreams>([&](auto n) { c[m * c_stride + n] = sum_lanes(sums[m][n]); }); });
 }
 
 void dot_rows(const Rows& x, const Rows& w, float* c, int64_t c_stride) {
@@ -105,14 +119,16 @@ void dot_rows(const Rows& x, const Rows& w, float* c, int64_t c_stride) {
     with_constant<kThinRows>(x.count, [&](auto thin) {
       constexpr int kStreams = kRegisters == 16 && thin > 2 ? 2 : 4;
       int64_t n = 0;
-      for (; n + kStreams <= w.count; n += kStreams) dot_tile<thin, kStreams>(x, weights + n * w.stride, w.stride, c + n, c_stride);
+      for (; n + kStreams <= w.count; n += kStreams)
+        dot_tile<thin, kStreams>(x, weights + n * w.stride, w.stride, c + n, c_stride);
       for (; n < w.count; ++n) dot_tile<thin, 1>(x, weights + n * w.stride, w.stride, c + n, c_stride);
     });
   });
 }
 
 template <int kThin, int kStreams, class T>
-[[gnu::flatten]] void mix_tile(const float* x, int64_t x_stride, const T* w, const Rows& shape, float* c, int64_t c_stride) {
+[[gnu::flatten]] void mix_tile(const float* x, int64_t x_stride, const T* w, const Rows& shape, float* c,
+                               int64_t c_stride) {
   const auto step = [&](int64_t n, const auto& fetch) {
     Floats sums[kThin];
     unrolled<kThin>([&](auto m) { sums[m] = load(c + m * c_stride + n); });
@@ -137,7 +153,8 @@ void mix_rows(const Rows& x, const Rows& w, float* c, int64_t c_stride) {
     with_constant<kThinRows>(x.count, [&](auto thin) {
       constexpr int kStreams = 8;
       int64_t k = 0;
-      for (; k + kStreams <= w.count; k += kStreams) mix_tile<thin, kStreams>(left + k, x.stride, weights + k * w.stride, w, c, c_stride);
+      for (; k + kStreams <= w.count; k += kStreams)
+        mix_tile<thin, kStreams>(left + k, x.stride, weights + k * w.stride, w, c, c_stride);
       for (; k < w.count; ++k) mix_tile<thin, 1>(left + k, x.stride, weights + k * w.stride, w, c, c_stride);
     });
   });
@@ -154,8 +171,8 @@ void copy(const Rows& source, float* target, int64_t target_stride) {
 }
 
 template <class Source, class Target>
-[[gnu::flatten]] void transpose_elements(const Source* source, int64_t stride, int64_t count, int64_t length, Target* target,
-                                         int64_t target_stride) {
+[[gnu::flatten]] void transpose_elements(const Source* source, int64_t stride, int64_t count, int64_t length,
+                                         Target* target, int64_t target_stride) {
   for (int64_t first_row = 0; first_row < count; first_row += kLanes) {
     for (int64_t first = 0; first < length; first += kLanes) {
       const Source* from = source + first_row * stride + first;
@@ -166,7 +183,8 @@ template <class Source, class Target>
       if (rows == kLanes && columns == kLanes) {
         unrolled<kLanes>([&](auto row) { block[row] = load(from + row * stride); });
       } else {
-        unrolled<kLanes>([&](auto row) { block[row] = row < rows ? load_first(from + row * stride, columns) : Floats{}; });
+        unrolled<kLanes>(
+            [&](auto row) { block[row] = row < rows ? load_first(from + row * stride, columns) : Floats{}; });
       }
       transpose(block);
       unrolled<kLanes>([&](auto column) {
@@ -177,12 +195,17 @@ template <class Source, class Target>
 }
 
 void transpose_rows(const Rows& source, float* target, int64_t target_stride) {
-  with_elements(source, [&](const auto* data) { transpose_elements(data, source.stride, source.count, source.length, target, target_stride); });
+  with_elements(source, [&](const auto* data) {
+    transpose_elements(data, source.stride, source.count, source.length, target, target_stride);
+  });
 }
 
-void transpose_bits(const void* source, int64_t stride, int64_t count, int64_t length, int64_t bytes, void* target, int64_t target_stride) {
+void transpose_bits(const void* source, int64_t stride, int64_t count, int64_t length, int64_t bytes,
+                    void* target, int64_t target_stride) {
   const auto as = [&]<class T>(T) {
-    if (bytes == sizeof(T)) transpose_elements(static_cast<const T*>(source), stride, count, length, static_cast<T*>(target), target_stride);
+    if (bytes == sizeof(T))
+      transpose_elements(static_cast<const T*>(source), stride, count, length, static_cast<T*>(target),
+                         target_stride);
   };
   as(uint8_t{});
   as(uint16_t{});
@@ -197,44 +220,92 @@ inline uint32_t spread_bits(uint32_t bits) {
   return (bits | bits << 1) & 0x55555555;
 }
 
-void pack_windows(const WindowPacking& packing) {
-  const WindowRun* const end = packing.runs + packing.run_count;
-  int64_t vectors = 0;
-  for (const WindowRun* run = packing.runs; run != end; ++run) vectors += run->ends_vector ? 1 : 0;
-  const int64_t channel_stride = packing.channel_stride;
-  const int64_t panel_stride = vectors * kLanes;
-  // Several channels share the decoding of each run.
-  const auto pack = [&](int64_t first_channel, auto channels, const auto& fill) {
-    const float* image = packing.image + first_channel * channel_stride;
-    float* panel = packing.panel + first_channel * panel_stride;
-    Floats packed[channels] = {};
-    for (const WindowRun* run = packing.runs; run != end; ++run) {
-      const WindowRun current = *run;
-      unrolled<channels>([&](auto k) { packed[k] = fill(packed[k], image + k * channel_stride + current.source, current.lanes); });
-      if (!current.ends_vector) continue;
-      unrolled<channels>([&](auto k) { store(panel + k * panel_stride, std::exchange(packed[k], Floats{})); });
-      panel += kLanes;
-    }
-  };
-  const auto pack_all = [&](const auto& fill) {
-    constexpr int kTogether = 4;
+/// Calls `body(first_channel, channels, fill)` for groups of channels, which share the decoding of
+/// each run. `fill(into, source, lanes)` loads one run.
+template <int kTogether, class Body>
+inline void for_channel_groups(const Windows& windows, const Body& body) {
+  const auto with_fill = [&](const auto& fill) {
     int64_t channel = 0;
-    for (; channel + kTogether <= packing.channels; channel += kTogether) pack(channel, std::integral_constant<int, kTogether>(), fill);
-    with_constant<kTogether - 1>(packing.channels - channel, [&](auto rest) { pack(channel, rest, fill); });
+    for (; channel + kTogether <= windows.channels; channel += kTogether)
+      body(channel, std::integral_constant<int, kTogether>(), fill);
+    for (; channel < windows.channels; ++channel) body(channel, std::integral_constant<int, 1>(), fill);
   };
-  if (packing.lane_stride == 1) return pack_all(load_lanes);
-  if (packing.lane_stride == 2) {
-    return pack_all([](Floats into, const float* source, uint32_t lanes) {
+  if (windows.lane_stride == 1)
+    return with_fill(
+        [](Floats into, const float* source, uint32_t lanes) { return load_lanes(into, source, lanes); });
+  if (windows.lane_stride == 2) {
+    return with_fill([](Floats into, const float* source, uint32_t lanes) {
       const uint32_t wide = spread_bits(lanes);
-      const Floats even = shuffle<[](int lane) { return 2 * lane; }>(load_lanes(Floats{}, source, wide), load_lanes(Floats{}, source + kLanes, wide >> kLanes));
+      const Floats even = shuffle<[](int lane) { return 2 * lane; }>(
+          load_lanes(Floats{}, source, wide), load_lanes(Floats{}, source + kLanes, wide >> kLanes));
       return reinterpret_cast<Floats>(reinterpret_cast<Words>(into) | reinterpret_cast<Words>(even));
     });
   }
-  pack_all([stride = packing.lane_stride](Floats into, const float* source, uint32_t lanes) {
+  with_fill([stride = windows.lane_stride](Floats into, const float* source, uint32_t lanes) {
     float gathered[kLanes];
-    for (uint32_t rest = lanes; rest != 0; rest &= rest - 1) gathered[__builtin_ctz(rest)] = source[__builtin_ctz(rest) * stride];
+    for (uint32_t rest = lanes; rest != 0; rest &= rest - 1)
+      gathered[__builtin_ctz(rest)] = source[__builtin_ctz(rest) * stride];
     return load_lanes(into, gathered, lanes);
   });
+}
+
+/// Loads the next vector of each channel, and gives the run after it.
+template <int kChannels, class Fill>
+inline const WindowRun* load_window(const WindowRun* run, const float* image, int64_t channel_stride,
+                                    const Fill& fill, Floats (&vectors)[kChannels]) {
+  unrolled<kChannels>(
+      [&](auto k) { vectors[k] = fill(Floats{}, image + k * channel_stride + run->source, run->lanes); });
+  while (!run++->ends_vector) {
+    unrolled<kChannels>(
+        [&](auto k) { vectors[k] = fill(vectors[k], image + k * channel_stride + run->source, run->lanes); });
+  }
+  return run;
+}
+
+[[gnu::flatten]] void pack_windows(const Windows& windows, float* panel) {
+  const WindowRun* const end = windows.runs + windows.run_count;
+  int64_t panel_stride = 0;
+  for (const WindowRun* run = windows.runs; run != end; ++run) panel_stride += run->ends_vector ? kLanes : 0;
+  for_channel_groups<4>(windows,
+                        [&, stride = windows.channel_stride](int64_t first, auto channels, const auto& fill) {
+                          const float* image = windows.image + first * stride;
+                          float* target = panel + first * panel_stride;
+                          for (const WindowRun* run = windows.runs; run != end; target += kLanes) {
+                            Floats vectors[channels];
+                            run = load_window(run, image, stride, fill, vectors);
+                            unrolled<channels>([&](auto k) { store(target + k * panel_stride, vectors[k]); });
+                          }
+                        });
+}
+
+[[gnu::flatten]] void weigh_windows(const Windows& windows, const float* weights, int64_t taps, float* c,
+                                    int64_t c_stride) {
+  const WindowRun* const end = windows.runs + windows.run_count;
+  for_channel_groups<4>(windows, [&, stride = windows.channel_stride](int64_t first, auto channels,
+                                                                      const auto& fill) {
+    const float* image = windows.image + first * stride;
+    float* target = c + first * c_stride;
+    for (const WindowRun* run = windows.runs; run != end; target += kLanes) {
+      Floats sums[channels] = {};
+      for (const float* weight = weights + first * taps; weight != weights + (first + 1) * taps; ++weight) {
+        Floats vectors[channels];
+        run = load_window(run, image, stride, fill, vectors);
+        unrolled<channels>([&](auto k) { sums[k] += vectors[k] * weight[k * taps]; });
+      }
+      unrolled<channels>([&](auto k) { store(target + k * c_stride, sums[k]); });
+    }
+  });
+}
+
+void interleave(const Rows& source, float* target, int64_t target_stride) {
+  const auto* even = static_cast<const Bfloat16*>(source.data);
+  for (int64_t row = 0; row < source.count; row += 2, even += 2 * source.stride, target += target_stride) {
+    for (int64_t k = 0; k < source.length; k += kLanes) {
+      const int64_t count = least(source.length - k, kLanes);
+      write(target + k, reinterpret_cast<Words>(load_first(even + k, count)) >> 16 |
+                            reinterpret_cast<Words>(load_first(even + source.stride + k, count)));
+    }
+  }
 }
 
 template <int kVectors>
@@ -249,7 +320,8 @@ template <int kVectors>
       Floats score = load(step.scores + at) * step.scale;
       if (step.bias != nullptr) score += load(step.bias + at);
       const int64_t hidden = step.first_visible + key - v * kLanes;
-      if (hidden > 0) score = lane_numbers() < static_cast<int32_t>(least(hidden, kLanes)) ? minus_infinity : score;
+      if (hidden > 0)
+        score = lane_numbers() < static_cast<int32_t>(least(hidden, kLanes)) ? minus_infinity : score;
       store(step.scores + at, score);
       highest[v] = score > highest[v] ? score : highest[v];
     });
@@ -293,7 +365,8 @@ void normalize(float* result, int64_t features, int64_t vectors, const float* to
 
 }  // namespace
 
-const Microkernels FIRESTEEL_MICROKERNELS{kLanes,         kPanelVectors,  multiply,     dot_rows,     mix_rows, copy,
-                                          transpose_rows, transpose_bits, pack_windows, softmax_step, normalize};
+const Microkernels FIRESTEEL_MICROKERNELS{
+    kLanes,         kPanelVectors, multiply,     dot_rows,      mix_rows,     copy,     transpose_rows,
+    transpose_bits, interleave,    pack_windows, weigh_windows, softmax_step, normalize};
 
 }  // namespace firesteel::cpu

@@ -48,6 +48,7 @@ struct PanelProduct {
   int64_t vectors;
   int64_t depth;
   bool accumulate;
+  bool is_pairs;  // each word of `a` and `b` is two bfloat16 values
   Prefetch* prefetch;
 };
 
@@ -58,15 +59,14 @@ struct WindowRun {
   bool ends_vector;
 };
 
-/// Packs convolution windows: for each channel, the vectors that `runs` describe.
-struct WindowPacking {
+/// Convolution windows: for each channel, the vectors that `runs` describe.
+struct Windows {
   const float* image;
   int64_t channels;
   int64_t channel_stride;
   int64_t lane_stride;
   const WindowRun* runs;
   int64_t run_count;
-  float* panel;
 };
 
 /// One block of keys in a streaming softmax. Queries run along the lanes.
@@ -96,9 +96,14 @@ struct Microkernels {
   void (*copy)(const Rows& source, float* target, int64_t target_stride);
   void (*transpose)(const Rows& source, float* target, int64_t target_stride);
   /// Transposes elements of one, two or four bytes as they are. Generated code calls it.
-  void (*transpose_bits)(const void* source, int64_t stride, int64_t count, int64_t length, int64_t bytes, void* target,
-                         int64_t target_stride);
-  void (*pack_windows)(const WindowPacking& packing);
+  void (*transpose_bits)(const void* source, int64_t stride, int64_t count, int64_t length, int64_t bytes,
+                         void* target, int64_t target_stride);
+  /// Interleaves pairs of bfloat16 rows, so that each 32-bit word holds two steps of depth.
+  void (*interleave)(const Rows& source, float* target, int64_t target_stride);
+  void (*pack_windows)(const Windows& windows, float* panel);
+  /// c[channel, vector] = the sum of `taps` successive vectors, each times its own weight.
+  void (*weigh_windows)(const Windows& windows, const float* weights, int64_t taps, float* c,
+                        int64_t c_stride);
   void (*softmax_step)(const SoftmaxStep& step);
   /// Divides each lane of `result` by its total. A total of zero gives zeros.
   void (*normalize)(float* result, int64_t features, int64_t vectors, const float* total);
@@ -111,5 +116,7 @@ extern const Microkernels kAvx2Microkernels;
 extern const Microkernels kAvx512Microkernels;
 
 const Microkernels& microkernels_for(Isa isa);
+/// Whether these kernels can take `is_pairs` on this CPU.
+bool can_multiply_pairs(const Microkernels& kernels);
 
 }  // namespace firesteel::cpu

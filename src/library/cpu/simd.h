@@ -62,17 +62,23 @@ inline void write(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof(vector));
 }
 
-inline Floats splat(float value) { return value - Floats{}; }
+/// Keeps the bits, which need not be those of a number.
+inline Floats splat(float value) {
+  return reinterpret_cast<Floats>(Words{} + __builtin_bit_cast(uint32_t, value));
+}
 
 inline Ints lane_numbers() {
-  return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }(std::make_integer_sequence<int, kLanes>());
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>());
 }
 
 /// Lane k is `kPick(k)` of the lanes of `a` followed by those of `b`.
 template <auto kPick>
 inline Floats shuffle(Floats a, Floats b) {
-  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) { return __builtin_shufflevector(a, b, kPick(kLane)...); }(
-      std::make_integer_sequence<int, kLanes>());
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, kPick(kLane)...);
+  }(std::make_integer_sequence<int, kLanes>());
 }
 
 /// Replaces the lanes of `into` whose bits are set. Memory under the others is not touched.
@@ -107,7 +113,8 @@ inline Floats load(const Float16* source) {
 template <class Bits>
   requires std::is_unsigned_v<Bits>
 inline Floats load(const Bits* source) {
-  return reinterpret_cast<Floats>(__builtin_convertvector(read<typename VectorOf<Bits>::Type>(source), Words));
+  return reinterpret_cast<Floats>(
+      __builtin_convertvector(read<typename VectorOf<Bits>::Type>(source), Words));
 }
 
 inline void store(float* target, Floats vector) { write(target, vector); }
@@ -130,6 +137,19 @@ inline Floats load_first(const T* source, int64_t count) {
   }
 }
 
+/// sum + a * b, where with kPairs each lane is two bfloat16 values whose products are both added.
+template <bool kPairs>
+inline Floats multiply_add(Floats a, Floats b, Floats sum) {
+  if constexpr (kPairs) {
+#if defined(__AVX512F__)
+    // As assembly, so that the compiler needs no leave to use this extension elsewhere.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    return sum;
+  }
+  return sum + a * b;
+}
+
 template <int kWidth = kLanes / 2>
 inline float sum_lanes(Floats vector) {
   vector += shuffle<[](int lane) { return lane ^ kWidth; }>(vector, vector);
@@ -142,8 +162,10 @@ inline float sum_lanes(Floats vector) {
   unrolled<__builtin_ctz(kLanes)>([&](auto) __attribute__((always_inline)) {
     Floats next[kLanes];
     unrolled<kLanes / 2>([&](auto row) {
-      next[2 * row] = shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(rows[row], rows[row + kLanes / 2]);
-      next[2 * row + 1] = shuffle<[](int lane) { return (lane + kLanes) / 2 + lane % 2 * kLanes; }>(rows[row], rows[row + kLanes / 2]);
+      next[2 * row] =
+          shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(rows[row], rows[row + kLanes / 2]);
+      next[2 * row + 1] = shuffle<[](int lane) { return (lane + kLanes) / 2 + lane % 2 * kLanes; }>(
+          rows[row], rows[row + kLanes / 2]);
     });
     unrolled<kLanes>([&](auto row) { rows[row] = next[row]; });
   });

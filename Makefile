@@ -1,0 +1,55 @@
+# Every target sets up what it needs: system packages, then .venv, then the extension.
+PYTHON ?= python3
+BUILD := build/dev
+BIN := .venv/bin
+LLVM := 22
+PACKAGES := g++ cmake ninja-build ccache llvm-$(LLVM)-dev zlib1g-dev libzstd-dev libgtest-dev libgmock-dev \
+	clang-format-$(LLVM) clang-tidy-$(LLVM) python3-dev python3-venv
+CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+JOBS := $(shell nproc)
+
+.PHONY: demo test lint format benchmark wheel build packages
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build
+	$(BUILD)/core_tests --gtest_brief=1
+	$(BIN)/pytest -q -n $(JOBS)
+
+lint: build
+	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-$(LLVM) --quiet -p $(BUILD)
+
+format: .venv/ready
+	clang-format-$(LLVM) -i $(CXX_FILES)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+benchmark: build
+	$(BIN)/python benchmarks/compare.py
+
+wheel: .venv/ready
+	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+# The edit-build loop: this recompiles what changed and puts the extension into .venv.
+build: $(BUILD)/ready
+	cmake --build $(BUILD)
+	cmake --install $(BUILD) --prefix "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')"
+
+$(BUILD)/ready: .venv/ready
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+		-C build-dir=$(BUILD) -C cmake.define.FIRESTEEL_TESTS=ON
+	touch $@
+
+.venv/ready: pyproject.toml | packages
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement pyproject.toml --extra dev
+	touch $@
+
+packages:
+	@scripts/install-packages $(PACKAGES)
