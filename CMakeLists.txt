@@ -31,6 +31,14 @@ add_library(firesteel_core STATIC ${core_sources})
 target_include_directories(firesteel_core PUBLIC src)
 target_link_libraries(firesteel_core PRIVATE firesteel_llvm PUBLIC Threads::Threads)
 
+# NVRTC compiles the device library at run time, so it is built in as text.
+set(device_library "${CMAKE_SOURCE_DIR}/src/codegen/cuda/device_library.cuh")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${device_library}")
+file(READ "${device_library}" device_library_text)
+file(CONFIGURE OUTPUT generated/device_library_text.h @ONLY
+     CONTENT "inline constexpr const char* kDeviceLibraryText = R\"cuda(@device_library_text@)cuda\";\n")
+target_include_directories(firesteel_core PRIVATE "${CMAKE_BINARY_DIR}/generated")
+
 function(add_microkernels isa)
   add_library(microkernels_${isa} OBJECT src/library/cpu/microkernels.cpp)
   target_include_directories(microkernels_${isa} PRIVATE src)
@@ -47,7 +55,7 @@ endif()
 if(FIRESTEEL_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   include(cmake/Torch.cmake)
-  file(GLOB torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
+  file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS src/torch/*.cpp)
   python_add_library(_core MODULE WITH_SOABI ${torch_sources})
   target_link_libraries(_core PRIVATE firesteel_core firesteel_libtorch)
   # Triton and others bring their own LLVM into the process, so ours must not be visible.
@@ -63,4 +71,14 @@ if(FIRESTEEL_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(core_tests ${test_sources})
   target_link_libraries(core_tests PRIVATE firesteel_core GTest::gmock GTest::gtest_main)
+
+  find_package(Boost REQUIRED CONFIG COMPONENTS context)
+  add_library(cuda_emulator MODULE tests/emulator/emulator.cpp)
+  target_include_directories(cuda_emulator PRIVATE src)
+  target_link_libraries(cuda_emulator PRIVATE Boost::context ${CMAKE_DL_LIBS})
+  # A misaligned vector, which a GPU refuses, must not pass here either.
+  target_compile_definitions(cuda_emulator PRIVATE
+    "FIRESTEEL_KERNEL_COMPILER=\"${CMAKE_CXX_COMPILER} -std=c++20 -w -shared -fPIC -ffp-contract=off \
+-fsanitize=alignment -fsanitize-undefined-trap-on-error -include '${CMAKE_SOURCE_DIR}/tests/emulator/kernel_environment.h'\"")
+  install(TARGETS cuda_emulator DESTINATION firesteel)
 endif()

@@ -19,5 +19,4 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles `graph` when it is first called, and again for a call that breaks an assumption."""
-    parse_options(mode, options or {})
-    return _core.CompiledGraph(VariantBuilder(graph), graph)
+    return _core.CompiledGraph(VariantBuilder(graph, parse_options(mode, options or {})), graph)

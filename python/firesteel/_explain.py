@@ -65,8 +65,8 @@ class Explanation:
         return "\n".join(lines) or "Dynamo captured no graph."
 
     def assembly(self) -> str:
-        """The generated code of every kernel."""
-        return "\n".join(text for graph in self.graphs if graph.variant for text in graph.variant.assembly())
+        """The generated code of every kernel: assembly for the CPU, and C++ for CUDA."""
+        return "\n".join(text for graph in self.graphs if graph.variant for text in graph.variant.listings())
 
     def __repr__(self) -> str:
         return self.text()

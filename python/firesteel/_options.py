@@ -3,13 +3,14 @@
 import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclass(frozen=True)
 class Options:
-    pass
+    cuda_graphs: bool = True
 
 
 def require_known(kind: str, name: object, known: Collection[str]) -> None:
@@ -22,6 +23,10 @@ def require_known(kind: str, name: object, known: Collection[str]) -> None:
 
 def parse_options(mode: str | None, given: Mapping[str, object]) -> Options:
     require_known("mode", mode or "default", MODES)
-    for name in given:
-        require_known("option", name, [field.name for field in fields(Options)])
-    return Options()
+    defaults = {field.name: field.default for field in fields(Options)}
+    for name, value in given.items():
+        require_known("option", name, defaults)
+        if isinstance(defaults[name], bool) and not isinstance(value, bool):
+            raise ValueError(f"Firesteel's option {name!r} is True or False, not {value!r}.")
+    implied: dict[str, Any] = {"cuda_graphs": mode != "max-autotune-no-cudagraphs"}
+    return Options(**implied | dict(given))

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from firesteel import _core, _stats
-from firesteel._fake import infer_with_fake_tensors
+from firesteel import _core, _cuda, _stats
+from firesteel._fake import FakeInference
 from firesteel._interpreter import Interpreter
+from firesteel._options import Options
 
 Dynamism = list[tuple[str, int] | None]
 Completion = Callable[[Sequence[Any]], Sequence[Any]]
@@ -80,8 +81,9 @@ def completion_for(outputs: Sequence[Any], grad_mode: bool | None) -> Completion
 
 
 class VariantBuilder:
-    def __init__(self, graph: GraphModule) -> None:
+    def __init__(self, graph: GraphModule, options: Options) -> None:
         self.graph = graph
+        self.options = options
         placeholders = graph.graph.find_nodes(op="placeholder")
         self.dynamism = [dynamism_of(node.meta.get("example_value")) for node in placeholders]
         self.has_warned = False
@@ -94,7 +96,8 @@ class VariantBuilder:
             concrete = self.trace(args, [], [])
             attempt = attempt if concrete.problem else concrete
         traced = time.perf_counter()
-        variant = attempt.trace.variant(attempt.problem is None)
+        settings = _core.Settings(cuda_graphs=self.options.cuda_graphs and _cuda.allocator_suits_graphs())
+        variant = attempt.trace.variant(None if attempt.problem else settings)
         if attempt.problem is None:
             _stats.record_program(variant, traced - began)
         else:
@@ -105,7 +108,7 @@ class VariantBuilder:
     def trace(
         self, args: tuple[Any, ...], dynamism: list[Dynamism], overlaps: list[_core.Overlap]
     ) -> Attempt:
-        trace = _core.Trace(args, dynamism, overlaps, infer_with_fake_tensors)
+        trace = _core.Trace(args, dynamism, overlaps, FakeInference())
         interpreter = Interpreter(trace)
         grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
         try:

@@ -42,6 +42,21 @@ Tensors Builder::call_library(std::string op, Attributes args, std::vector<Tenso
   return results;
 }
 
+Tensor Builder::call_library_into(const std::string& op, Attributes args, TensorType type) {
+  args.emplace_back(emit(Primitive::Empty, {}, type).value);
+  const Tensor result = call_library(op + ".out", std::move(args), {std::move(type)})[0];
+  result.value->producer->mutated_args = {static_cast<int>(result.value->producer->args.size()) - 1};
+  return result;
+}
+
+Tensor Builder::transfer(Tensor source, bool non_blocking) {
+  const TensorType& type = source.value->type;
+  const Tensor dense = emit(Primitive::Restride, {source.value},
+                            {{type.sizes, contiguous_strides(type.sizes), 0}, type.dtype, type.device});
+  return call_library("aten::_to_copy", {dense.value, {}, {}, device_, {}, non_blocking, {}},
+                      {type_for(type.dtype, type.sizes)})[0];
+}
+
 Tensor Builder::constant(const Number& number, DType dtype, Sizes sizes) {
   require(!is_opaque(dtype), "no generated code computes with ", dtype);
   return emit(Primitive::Constant, {to_attribute(convert(number, dtype))}, dtype, std::move(sizes));

@@ -36,6 +36,10 @@ class Builder {
   Tensor emit(Primitive primitive, Attributes args, DType dtype, Sizes sizes);
   /// Leaves an op to PyTorch's dispatcher, by choice.
   Tensors call_library(std::string op, Attributes args, std::vector<TensorType> types);
+  /// Likewise for an op's `out=` form, so that its result goes where the memory plan puts it.
+  Tensor call_library_into(const std::string& op, Attributes args, TensorType type);
+  /// Copies a tensor to this builder's device.
+  Tensor transfer(Tensor source, bool non_blocking);
 
   Tensor constant(const Number& number, DType dtype, Sizes sizes = {});
   /// The value of an expression of the indices over `sizes`.

@@ -72,6 +72,15 @@ Node* Graph::append(Node node, std::vector<TensorType> result_types) {
   return added;
 }
 
+std::vector<int> count_uses(const Graph& graph) {
+  std::vector<int> uses(graph.value_count());
+  for (const auto& node : graph.nodes) {
+    for (const Value* operand : node->operands()) ++uses[operand->id];
+  }
+  for (const Output& output : graph.outputs) ++uses[output.value->id];
+  return uses;
+}
+
 std::string describe(const Origin& origin) {
   if (!origin.source) return origin.op;
   const SourceLine& source = *origin.source;

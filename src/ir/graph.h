@@ -109,6 +109,7 @@ class Graph {
   Sizes symbols;  // symbol k has id k
   DType default_float = DType::F32;
   std::vector<Value*> inputs;
+  std::vector<int> unaligned_inputs;  // the positions of those that do not start at a multiple of 16 bytes
   std::vector<std::unique_ptr<Node>> nodes;
   std::vector<Output> outputs;
 
@@ -121,5 +122,8 @@ class Graph {
 /// "aten::add.Tensor at model.py:12 (x + y)", for messages.
 std::string describe(const Origin& origin);
 std::string describe(const Node& node);
+
+/// How many nodes and outputs take each value, by its id.
+std::vector<int> count_uses(const Graph& graph);
 
 }  // namespace firesteel

@@ -25,13 +25,9 @@ Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
     for (size_t k = 0; k < results.size(); ++k) results[k] = expand(results[k], node.results[k]->type.sizes);
     return results;
   }
+  if (node.primitive == Primitive::None) return call.by_library();
   Node kept = node;
-  if (node.primitive != Primitive::None) {
-    kept.replace_operands(lowered);
-  } else {
-    kept.args = call.args_in_eager_layout();
-    if (kept.fallback_reason.empty()) kept.fallback_reason = "it has no lowering";
-  }
+  kept.replace_operands(lowered);
   std::vector<TensorType> types;
   for (const Value* result : node.results) types.push_back(result->type);
   Tensors results;
@@ -49,14 +45,17 @@ void decompose(Graph& graph, PassContext& context) {
   const auto lowered = [&](Value* value) {
     return replacements[value->id] ? replacements[value->id] : value;
   };
+  const std::vector<int> uses = count_uses(graph);
   const std::vector<std::unique_ptr<Node>> traced = std::exchange(graph.nodes, {});
   for (const auto& node : traced) {
     for (const Attribute& arg : node->args) {
       if (arg.is<Subgraph>()) decompose(*arg.as<Subgraph>(), context);
     }
+    if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op))
+      node->fallback_reason = "it has no lowering";
     const std::string device = node->results.empty() ? "cpu" : node->result()->type.device;
     Call call(Builder(graph, context.assume, {node->origin.source, node->op}, device), *node,
-              context.capabilities, lowered);
+              context.capabilities, lowered, uses);
     try {
       const Tensors results = decompose_node(call, lowered);
       for (size_t k = 0; k < results.size(); ++k) replacements[node->results[k]->id] = results[k].value;

@@ -19,8 +19,8 @@ void decompose(Graph& graph, PassContext& context);
 void fold_constants(Graph& graph, PassContext& context);
 /// Joins views of views, and drops those that change nothing.
 void simplify_views(Graph& graph, PassContext& context);
-/// Cuts a long reduction that has few results into two, so that its first part runs in parallel.
-void split_reductions(Graph& graph, PassContext& context);
+/// Moves an activation into the cuBLAS product before it.
+void fuse_activations(Graph& graph, PassContext& context);
 
 struct Pass {
   std::string_view name;

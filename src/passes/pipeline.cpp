@@ -11,10 +11,11 @@ void run_passes(Graph& graph, PassContext& context, FunctionRef<void(const Pass&
   static constexpr std::array kPipeline = {
       kCommon,
       kDeadCode,
-      Pass{"decompose", decompose},
+      Pass{"fuse_activations", fuse_activations},
+Pass{"decompose", decompose},
       kDeadCode,
       Pass{"fold_constants", fold_constants},
-      Pass{"split_reductions", split_reductions},
+      
       kViews,
       kCommon,
       kDeadCode,

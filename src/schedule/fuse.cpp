@@ -50,35 +50,42 @@ bool can_share_rows(const Definition& definition) {
          (definition.stage.form == Stage::Form::Map || definition.stage.form == Stage::Form::Reduce);
 }
 
-/// Few rows leave threads idle, which matters only if there is work enough to share.
-bool is_worthwhile(const Task& group, const Definition& joiner, const Expr& rows) {
-  constexpr int64_t kEnoughRows = 16;
-  constexpr int64_t kLittleWork = int64_t{1} << 15;
-  constexpr size_t kMaxInstructions = 600;
-  size_t instructions = joiner.stage.body.size();
-  bool loses_parallelism = false;
-  const auto weigh = [&](const Definition& definition) {
-    loses_parallelism |=
-        definition.parallel_count() != rows && product(definition.extents).hint() > kLittleWork;
-  };
-  weigh(joiner);
-  for (const Definition& member : group.definitions) {
-    weigh(member);
-    instructions += member.stage.body.size();
-  }
-  return instructions <= kMaxInstructions && (rows.hint() >= kEnoughRows || !loses_parallelism);
+/// A block works through a row alone. With few rows, that must take no longer than another launch.
+bool suits_blocks(const Definition& definition, const Expr& rows, bool is_reordered) {
+  const int64_t enough_rows = is_reordered ? 8192 : 256;
+  const int64_t elements = product(definition.extents).hint();
+  const int64_t most = definition.stage.form == Stage::Form::Reduce ? int64_t{1} << 16 : int64_t{1} << 14;
+  return definition.parallel_count() == rows || rows.hint() >= enough_rows ||
+         elements <= most * (is_reordered ? 8 : rows.hint());
 }
 
-bool try_join(Task& group, Definition& joiner) {
+/// Few rows leave threads idle, which matters only if there is work enough to share.
+bool suits_threads(const Definition& definition, const Expr& rows) {
+  constexpr int64_t kEnoughRows = 16;
+  constexpr int64_t kLittleWork = int64_t{1} << 15;
+  return definition.parallel_count() == rows || rows.hint() >= kEnoughRows ||
+         product(definition.extents).hint() <= kLittleWork;
+}
+
+bool is_worthwhile(const Task& group, const Definition& joiner, const Expr& rows, Target target) {
+  constexpr size_t kMaxInstructions = 600;
+  const auto suits = [&](const Definition& definition) {
+    return target == Target::Cuda ? suits_blocks(definition, rows, false) : suits_threads(definition, rows);
+  };
+  return group.instruction_count() + joiner.stage.body.size() <= kMaxInstructions && suits(joiner) &&
+         std::ranges::all_of(group.definitions, suits);
+}
+
+bool try_join(Task& group, Definition& joiner, Target target) {
   if (group.contraction || group.call || !can_share_rows(group.definitions.front())) return false;
   const std::span<const Definition> members = group.definitions;
   for (const Expr& rows : {group.rows, joiner.parallel_count()}) {
-    if (!is_worthwhile(group, joiner, rows)) continue;
+    if (!is_worthwhile(group, joiner, rows, target)) continue;
     const auto fits = [&](const Definition& definition) { return stays_in_row(definition, members, rows); };
     if (rows != group.rows && !std::ranges::all_of(members, fits)) continue;
     if (!fits(joiner)) {
       const std::optional<Dims> order = order_by_reduction(joiner, members);
-      if (!order) continue;
+      if (!order || (target == Target::Cuda && !suits_blocks(joiner, rows, true))) continue;
       const Dims own = std::exchange(joiner.order, *order);
       if (!fits(joiner)) {
         joiner.order = own;
@@ -149,14 +156,18 @@ class Fuser {
     int dependency = kNone;
     for (const int buffer : reads) dependency = std::max(dependency, writer_[buffer]);
     const int last = static_cast<int>(plan_.tasks.size()) - 1;
+    const Target target = plan_.buffers[joiner.stage.buffer].target;
     const auto shares_large_input = [&] {
+      // Sibling projections, such as a gate and what it gates, share only their small operand.
+      const bool is_sibling = target == Target::Cuda && joiner.stage.form == Stage::Form::Reduce &&
+                              plan_.tasks[last].rows == joiner.parallel_count();
       return std::ranges::any_of(plan_.tasks[last].reads(), [&](int buffer) {
-        return plan_.buffers[buffer].type.numel() == product(joiner.extents) &&
+        return (is_sibling || plan_.buffers[buffer].type.numel() == product(joiner.extents)) &&
                std::ranges::count(reads, buffer) != 0;
       });
     };
     for (const int candidate : {dependency, last > dependency && shares_large_input() ? last : kNone}) {
-      if (candidate == kNone || !try_join(plan_.tasks[candidate], joiner)) continue;
+      if (candidate == kNone || !try_join(plan_.tasks[candidate], joiner, target)) continue;
       note_writes(candidate);
       return true;
     }

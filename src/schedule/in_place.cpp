@@ -119,7 +119,9 @@ class Merger {
       for (View& operand : task.contraction ? task.contraction->operands : task.call->operands)
         operand.buffer = find(operand.buffer);
     }
-    for (int& buffer : task.mutated) buffer = find(buffer);
+    if (task.call) {
+ for (int& buffer : task.call->mutated) buffer = find(buffer);
+}
   }
 
   Plan& plan_;

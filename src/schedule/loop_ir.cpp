@@ -25,10 +25,11 @@ void print_instruction(std::ostream& out, const Instruction& instruction) {
 }
 
 void print_stage(std::ostream& out, const Stage& stage) {
-  static constexpr std::array kForms = {"map", "reduce", "scan", "scatter"};
-  out << "  " << kForms[static_cast<size_t>(stage.form)] << ' ' << stage.loops;
+  
+  out << "  " << name_of(stage.form) << ' ' << stage.loops;
   if (stage.form != Stage::Form::Map) out << ' ' << info(stage.combiner).name << ' ' << stage.folded;
   if (finds_position(stage.combiner)) out << " at " << stage.position;
+  if (stage.is_atomic) out << " atomic";
   for (size_t k = 0; k < stage.body.size(); ++k) {
     print_instruction(out << "\n    t" << k << ": " << stage.body[k].dtype << " = ", stage.body[k]);
   }
@@ -36,7 +37,7 @@ void print_stage(std::ostream& out, const Stage& stage) {
 }
 
 /// Code may rely on the ranges of sizes, so they are part of the key.
-void print_size_ranges(std::ostream& out, Kernel kernel) {
+void print_size_ranges(std::ostream& out, Nest nest) {
   std::map<int, Range> ranges;
   const auto collect = [&](const Expr& expr) {
     expr.any_atom([&](const Atom& atom) {
@@ -44,13 +45,19 @@ void print_size_ranges(std::ostream& out, Kernel kernel) {
       return false;
     });
   };
-  collect(trip_count(kernel.rows));
-  for (Stage& stage : kernel.stages) {
+  collect(trip_count(nest.rows));
+ for (Stage& stage : nest.stages) {
     collect(trip_count(stage.loops) * trip_count(stage.folded));
     stage.for_each_expr(collect);
   }
   for (const auto& [id, range] : ranges)
     out << " s" << id << " in (" << range.low << ", " << range.high << ')';
+}
+
+void print_nest(std::ostream& out, std::string_view title, const Nest& nest) {
+  print_size_ranges(out << title << " rows " << nest.rows, nest);
+  out << '\n';
+  for (const Stage& stage : nest.stages) print_stage(out, stage);
 }
 
 }  // namespace
@@ -71,6 +78,27 @@ int64_t Stage::body_cost() const {
   return cost;
 }
 
+std::vector<const Nest*> Kernel::nests() const {
+  std::vector<const Nest*> all;
+  if (prelude) all.push_back(&*prelude);
+  all.push_back(this);
+  for (const Nest& sibling : siblings) all.push_back(&sibling);
+  return all;
+}
+
+std::string_view name_of(Stage::Form form) {
+  static constexpr std::array kForms = {"map", "reduce", "scan", "scatter"};
+  return kForms[static_cast<size_t>(form)];
+}
+
+int64_t step_of(const Expr& expr, int loop_id) {
+  const auto at = [&](int moved) {
+    return expr.evaluate(
+        [&](const Atom& atom) { return atom.kind == AtomKind::Index ? int64_t{atom.id == moved} : atom.hint; });
+  };
+  return at(loop_id) - at(kNone);
+}
+
 Expr trip_count(const Sizes& loops) {
   Expr count = 1;
   for (const Expr& loop : loops) count *= extent_of(loop);
@@ -78,16 +106,17 @@ Expr trip_count(const Sizes& loops) {
 }
 
 std::ostream& operator<<(std::ostream& out, const Kernel& kernel) {
-  static constexpr std::array kRoles = {"read", "written", "local", "tile"};
-  out << (kernel.is_epilogue ? "epilogue(" : "kernel(");
+  static constexpr std::array kRoles = {"read", "written", "local", "tile", "shared"};
+  out << (kernel.target == Target::Cuda ? "cuda " : "") << (kernel.is_epilogue ? "epilogue(" : "kernel(");
   write_list(out, kernel.buffers, [&](const KernelBuffer& buffer) {
     out << 'b' << &buffer - kernel.buffers.data() << ": " << kRoles[static_cast<size_t>(buffer.role)] << ' '
         << buffer.dtype;
-    if (buffer.role == KernelBuffer::Role::Local) out << '[' << buffer.size << ']';
+    if (buffer.size != 0) out << '[' << buffer.size << ']';
+    out << (buffer.is_aligned ? "" : " unaligned") << (buffer.is_stable ? " stable" : "");
   });
-  print_size_ranges(out << ") rows " << kernel.rows, kernel);
-  out << '\n';
-  for (const Stage& stage : kernel.stages) print_stage(out, stage);
+  print_nest(out, ")", kernel);
+  for (const Nest& sibling : kernel.siblings) print_nest(out, "beside", sibling);
+  if (kernel.prelude) print_nest(out, "prelude", *kernel.prelude);
   return out;
 }
 

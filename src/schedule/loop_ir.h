@@ -14,6 +14,7 @@
 #include "ir/number.h"
 #include "support/function_ref.h"
 #include "symbolic/expr.h"
+#include "ir/target.h"
 
 namespace firesteel {
 
@@ -52,6 +53,7 @@ struct Stage {
   Sizes loops;  // index symbols, outermost first
   Sizes folded;
   Expr position;  // what an arg reduction reports
+  bool is_atomic = false;  // a Scatter whose parallel steps may meet at one element
   std::vector<Instruction> body;
   int value = kNone;
   int buffer = kNone;
@@ -68,24 +70,43 @@ struct KernelBuffer {
     Written,
     Local,  // each row has its own `size` elements, which no caller sees
     Tile,   // the block of a contraction's result that an epilogue is called on
+    Shared,  // `size` elements that the prelude writes
   };
 
   DType dtype;
   Role role;
   Expr size;
+  /// These two matter on CUDA alone.
+  bool is_aligned = true;  // to 16 bytes
+  bool is_stable = false;  // no step of the program writes it
 };
 
-struct Kernel {
+struct Nest {
   /// Index symbols, outermost first. An epilogue has exactly three: batch, row and column.
   Sizes rows;
   std::vector<Stage> stages;
-  std::vector<KernelBuffer> buffers;
-  bool is_epilogue = false;
 };
+
+struct Kernel : Nest {
+  std::vector<KernelBuffer> buffers;
+  Target target = Target::Cpu;
+  /// On CUDA, independent nests share a launch, and each block first runs a prelude of one row.
+  std::vector<Nest> siblings;
+  std::optional<Nest> prelude;
+  bool is_epilogue = false;
+
+  /// The prelude, if there is one, then this nest and its siblings.
+  std::vector<const Nest*> nests() const;
+};
+
+std::string_view name_of(Stage::Form form);
 
 /// The number of steps of a loop. A loop of one step has no symbol.
 inline Expr extent_of(const Expr& loop) { return loop.is_constant() ? 1 : loop.as_atom()->left; }
 Expr trip_count(const Sizes& loops);
+
+/// How far one step of `loop` moves `expr`, from the origin and at the traced sizes.
+int64_t step_of(const Expr& expr, int loop_id);
 
 /// Equal text means equal code, so this is also the key under which a kernel is compiled once.
 std::ostream& operator<<(std::ostream& out, const Kernel& kernel);

@@ -43,11 +43,11 @@ bool cut_one_loop(std::span<Stage> stages, Sizes& loops, int& next_id) {
   return false;
 }
 
-void cut_loops(Kernel& kernel) {
+void cut_loops(Nest& nest) {
   int next_id = 3;
   for (bool changed = true; changed;) {
-    changed = cut_one_loop(kernel.stages, kernel.rows, next_id);
-    for (Stage& stage : kernel.stages) {
+    changed = cut_one_loop(nest.stages, nest.rows, next_id);
+ for (Stage& stage : nest.stages) {
       for (Sizes* loops : {&stage.loops, &stage.folded})
         changed |= cut_one_loop(std::span(&stage, 1), *loops, next_id);
     }
@@ -58,23 +58,23 @@ Sizes unless_trivial(const Expr& loop) { return loop.is_constant() ? Sizes() : S
 
 class KernelBuilder {
  public:
-  KernelBuilder(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local,
-                Launch& launch)
-      : task_(task), buffers_(buffers), is_local_(is_local), launch_(launch) {}
+  KernelBuilder(const std::vector<Buffer>& buffers, const BufferFacts& facts, Launch& launch)
+      : buffers_(buffers), facts_(facts), launch_(launch) {}
 
-  Kernel build() && {
-    kernel_.is_epilogue = task_.contraction.has_value();
-    kernel_.rows = kernel_.is_epilogue ? task_.tile_loops : unless_trivial(Expr::index(0, task_.rows));
-    for (const Definition& definition : task_.definitions) {
-      Stage& stage = kernel_.stages.emplace_back(definition.stage);
-      if (kernel_.is_epilogue) {
-        stage.for_each_expr([&](Expr& expr) { expr = expr.with_indices(task_.tile_binding); });
-      } else {
-        bind_to_rows(stage, definition);
+  Kernel build(const Bundle& bundle) && {
+    const Task& first = *bundle.tasks.front();
+    kernel_.is_epilogue = first.contraction.has_value();
+    kernel_.target = buffers_[first.definitions[0].stage.buffer].target;
+    if (bundle.prelude != nullptr) {
+      kernel_.prelude = nest_of(*bundle.prelude);
+      for (const Stage& stage : kernel_.prelude->stages) {
+        KernelBuffer& buffer = kernel_.buffers[stage.buffer];
+        if (buffer.role == KernelBuffer::Role::Written)
+          buffer = {buffer.dtype, KernelBuffer::Role::Shared, buffers_[launch_.buffers[stage.buffer]].type.span()};
       }
-      number_buffers(stage, definition);
     }
-    if (!kernel_.is_epilogue) cut_loops(kernel_);
+    static_cast<Nest&>(kernel_) = nest_of(first);
+    for (const Task* sibling : std::span(bundle.tasks).subspan(1)) kernel_.siblings.push_back(nest_of(*sibling));
     for (size_t k = 0; k < kernel_.buffers.size(); ++k) {
       if (kernel_.buffers[k].role >= KernelBuffer::Role::Local) launch_.buffers[k] = kNone;
     }
@@ -82,18 +82,34 @@ class KernelBuilder {
   }
 
  private:
+  Nest nest_of(const Task& task) {
+    task_ = &task;
+    Nest nest{.rows = kernel_.is_epilogue ? task.tile_loops : unless_trivial(Expr::index(0, task.rows))};
+    for (const Definition& definition : task.definitions) {
+      Stage& stage = nest.stages.emplace_back(definition.stage);
+      if (kernel_.is_epilogue) {
+        stage.for_each_expr([&](Expr& expr) { expr = expr.with_indices(task.tile_binding); });
+      } else {
+        bind_to_rows(stage, definition);
+      }
+      number_buffers(stage, definition);
+    }
+    if (!kernel_.is_epilogue) cut_loops(nest);
+    return nest;
+  }
+
   void bind_to_rows(Stage& stage, const Definition& definition) {
-    const RowBinding binding(definition, task_.rows);
+    const RowBinding binding(definition, task_->rows);
     stage.for_each_expr([&](Expr& expr) { expr = expr.with_indices(binding.indices); });
     stage.loops = unless_trivial(binding.place);
     stage.folded = unless_trivial(binding.fold);
     if (finds_position(stage.combiner)) stage.position = binding.fold;
-    if (is_local_(stage.buffer)) stage.offset = binding.place;
+    if (facts_.is_local[stage.buffer]) stage.offset = binding.place;
     for (size_t k = 0; k < stage.body.size(); ++k) {
       Instruction& load = stage.body[k];
-      if (load.kind != Instruction::Kind::Load || !is_local_(load.target)) continue;
+      if (load.kind != Instruction::Kind::Load || !facts_.is_local[load.target]) continue;
       const auto producer = std::ranges::find_if(
-          task_.definitions, [&](const Definition& each) { return each.stage.buffer == load.target; });
+          task_->definitions, [&](const Definition& each) { return each.stage.buffer == load.target; });
       load.expr = binding.place_of(*definition.load_indices[k], *producer);
     }
   }
@@ -103,7 +119,11 @@ class KernelBuilder {
     if (found != launch_.buffers.end()) return static_cast<int>(found - launch_.buffers.begin());
     launch_.buffers.push_back(buffer);
     kernel_.buffers.push_back({buffers_[buffer].type.dtype,
-                               buffer == task_.tile ? KernelBuffer::Role::Tile : KernelBuffer::Role::Read});
+                               buffer == task_->tile ? KernelBuffer::Role::Tile : KernelBuffer::Role::Read});
+    if (kernel_.target == Target::Cuda) {
+      kernel_.buffers.back().is_aligned = buffers_[buffer].is_aligned;
+      kernel_.buffers.back().is_stable = !facts_.is_written[buffer];
+    }
     return static_cast<int>(kernel_.buffers.size()) - 1;
   }
 
@@ -112,29 +132,28 @@ class KernelBuilder {
       if (instruction.kind == Instruction::Kind::Check)
         instruction.target += static_cast<int>(launch_.failures.size());
       if (instruction.kind != Instruction::Kind::Load) continue;
-      if (instruction.target == task_.tile) instruction.expr = 0;
+      if (instruction.target == task_->tile) instruction.expr = 0;
       instruction.target = number_of(instruction.target);
     }
     std::ranges::copy(definition.failures, std::back_inserter(launch_.failures));
-    const bool local = is_local_(stage.buffer);
+    const bool local = facts_.is_local[stage.buffer];
     stage.buffer = number_of(stage.buffer);
     KernelBuffer& written = kernel_.buffers[stage.buffer];
     written.role = local ? KernelBuffer::Role::Local : KernelBuffer::Role::Written;
     if (local) written.size = trip_count(stage.loops);
   }
 
-  const Task& task_;
+  const Task* task_ = nullptr;  // whose nest is being built
   const std::vector<Buffer>& buffers_;
-  FunctionRef<bool(int)> is_local_;
+  const BufferFacts& facts_;
   Launch& launch_;
   Kernel kernel_;
 };
 
 }  // namespace
 
-Kernel build_kernel(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local,
-                    Launch& launch) {
-  return KernelBuilder(task, buffers, is_local, launch).build();
+Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, const BufferFacts& facts, Launch& launch) {
+  return KernelBuilder(buffers, facts, launch).build(bundle);
 }
 
 }  // namespace firesteel

@@ -9,27 +9,22 @@ namespace {
 
 /// How far each index moves an address, at the traced sizes.
 std::vector<int64_t> steps_of(const Expr& address, size_t rank) {
-  const auto at = [&](int moved) {
-    return address.evaluate([&](const Atom& atom) {
-      return atom.kind == AtomKind::Index ? int64_t{atom.id == moved} : atom.hint;
-    });
-  };
   std::vector<int64_t> steps;
-  const int64_t origin = at(kNone);
-  for (int dim = 0; dim < static_cast<int>(rank); ++dim) steps.push_back(std::abs(at(dim) - origin));
+  for (int dim = 0; dim < static_cast<int>(rank); ++dim) steps.push_back(std::abs(step_of(address, dim)));
   return steps;
 }
 
 class Lowerer {
  public:
-  explicit Lowerer(const Graph& graph)
-      : graph_(graph), choices_(choose_materialization(graph)), placements_(graph.value_count()) {}
+  Lowerer(const Graph& graph, const Capabilities& capabilities)
+: graph_(graph), choices_(choose_materialization(graph)), placements_(graph.value_count()), plan_{capabilities} {}
 
   Plan lower() && {
     for (const Value* input : graph_.inputs) {
       const View view = new_buffer(input->type, input->type.strides);
       plan_.buffers.back().home = Buffer::Home::Input;
       plan_.buffers.back().place = view.buffer;
+      plan_.buffers.back().is_aligned = std::ranges::count(graph_.unaligned_inputs, view.buffer) == 0;
       placements_[input->id] = view;
     }
     for (const auto& node : graph_.nodes) {
@@ -47,7 +42,7 @@ class Lowerer {
   View new_buffer(TensorType type, Sizes strides) {
     type.strides = std::move(strides);
     type.offset = 0;
-    plan_.buffers.push_back({.type = type});
+    plan_.buffers.push_back({.type = type, .target = plan_.capabilities.target_for(type.device)});
     return {type, static_cast<int>(plan_.buffers.size()) - 1};
   }
 
@@ -117,6 +112,10 @@ class Lowerer {
     return store(elements_of(value), value->type, std::move(strides), need);
   }
 
+  View writable_copy(const Value* value, std::optional<Sizes> strides) {
+    return made_by(value, Primitive::Empty) ? new_buffer(value->type, *strides) : copy_of(value, std::move(strides));
+  }
+
   /// The value as strided memory, if it is that without a copy.
   std::optional<View> find_view(const Value* value) const {
     if (placements_[value->id] || !as_view(value)) return placements_[value->id];
@@ -179,17 +178,15 @@ class Lowerer {
     if (!finds_position(definition.stage.combiner))
       definition.folded = follow_loads(definition, definition.folded);
     Inliner(definition, placements_, plan_.buffers).credit(node.origin);
+    if (std::optional<Definition> first = split_reduction(definition, type.device, plan_)) add_task(*std::move(first));
     return store(std::move(definition), type, choices_[node.result()->id].strides);
   }
 
   View lower_scatter(const Node& node) {
     const Access access = access_of(node);
     std::optional<Sizes> strides = choices_[node.result()->id].strides;
-    const bool starts_empty = made_by(access.source, Primitive::Empty) != nullptr;
-    if (!strides && starts_empty) strides = access.source->type.strides;
-    const View target =
-        starts_empty ? new_buffer(node.result()->type, *strides) : copy_of(access.source, strides);
-
+    if (!strides && made_by(access.source, Primitive::Empty)) strides = access.source->type.strides;
+    const View target = writable_copy(access.source, strides);
     const Value* updates = node.operand(2);
     if (updates->type.numel() == 0) return target;
     Definition definition{
@@ -200,12 +197,15 @@ class Lowerer {
     const Sizes index = indices_over(definition.extents);
     definition.stage.offset = target.address(inliner.source_index(access, index));
     definition.stage.value = inliner.element(updates, index);
-    // Indices from data may repeat, so only dimensions that keep updates apart run in parallel.
+    // On CUDA, as in eager, updates that meet do so in no set order.
+    const bool may_race = plan_.buffers[target.buffer].target == Target::Cuda && !plan_.capabilities.deterministic;
+    // Indices from data may repeat, so otherwise only dimensions that keep updates apart run in parallel.
     const std::vector<int64_t> steps = steps_of(definition.stage.offset, index.size());
     for (const int dim : all_dims(updates->type.rank())) {
       const bool separates =
           access.index_tensors.empty() || std::ranges::count(access.index, index[dim]) != 0;
-      (separates ? definition.order : definition.folded).push_back(dim);
+      (separates || may_race ? definition.order : definition.folded).push_back(dim);
+      definition.stage.is_atomic |= !separates && may_race && definition.stage.combiner != Combiner::Replace;
     }
     std::ranges::stable_sort(definition.order, std::greater(), [&](int dim) { return steps[dim]; });
     add_task(std::move(definition));
@@ -241,16 +241,16 @@ class Lowerer {
 
   void lower_call(const Node& node) {
     Task task{.origin = node.origin};
-    DispatcherCall call{.op = node.op, .fallback_reason = node.fallback_reason};
+    DispatcherCall call{.op = node.op, .fallback_reason = node.fallback_reason, .has_effects = node.ordered};
     std::vector<View> updated;
     for (int position = 0; position < std::ssize(node.args); ++position) {
       ensure(!node.args[position].is<Subgraph>(), "an op with a subgraph cannot be run");
       const bool mutates = std::ranges::count(node.mutated_args, position) != 0;
       for (const Value* operand : node.args[position].values()) {
         const Sizes& strides = operand->type.strides;
-        call.operands.push_back(mutates ? updated.emplace_back(copy_of(operand, strides))
+        call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, strides))
                                         : view_with_strides(operand, strides));
-        if (mutates) task.mutated.push_back(updated.back().buffer);
+        if (mutates) call.mutated.push_back(updated.back().buffer);
       }
     }
     Node without_values{.args = node.args};
@@ -300,6 +300,6 @@ class Lowerer {
 
 }  // namespace
 
-Plan lower(const Graph& graph) { return Lowerer(graph).lower(); }
+Plan lower(const Graph& graph, const Capabilities& capabilities) { return Lowerer(graph, capabilities).lower(); }
 
 }  // namespace firesteel

@@ -13,6 +13,12 @@ bool can_inline(const Node& node) {
   return node.primitive >= Primitive::Empty && node.primitive <= Primitive::Piecewise;
 }
 
+/// The narrow operand is the cheaper one to store.
+bool widens(const Node& node) {
+  return node.primitive == Primitive::Map && scalar_op_of(node) == ScalarOp::Cast &&
+         byte_size(node.result()->type.dtype) > byte_size(node.operand(1)->type.dtype);
+}
+
 double elements(const Value* value) { return std::max(1.0, static_cast<double>(value->type.numel().hint())); }
 
 /// The work of recomputing one element from memory.
@@ -89,7 +95,7 @@ class Chooser {
       if (choice.need != LayoutNeed::None && elements(result) > elements(access.source))
         choices_[access.source->id].stored = true;
     } else {
-      for (const Value* operand : node.operands()) use(operand, context);
+      for (const Value* operand : node.operands()) use(operand, shared && widens(node) ? kShared : context);
     }
   }
 
@@ -137,7 +143,7 @@ class Chooser {
     const Cost cost = cost_of(node);
     const bool worth_storing =
         (uses_[result->id].context == kShared && !cost.is_cheap()) || cost.operations > kMaxOperations;
-    choice.stored |= worth_storing && !as_view(result);
+    choice.stored |= worth_storing && !as_view(result) && !widens(node);
     costs_[result->id] = choice.stored || choice.need != LayoutNeed::None ? Cost{.loads = 1} : cost;
   }
 

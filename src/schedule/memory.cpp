@@ -6,26 +6,6 @@
 namespace firesteel {
 namespace {
 
-std::vector<int> buffers_of(const Step& step) {
-  std::vector<int> buffers;
-  const auto add_views = [&](const std::vector<View>& views) {
-    for (const View& view : views) buffers.push_back(view.buffer);
-  };
-  if (const auto* launch = std::get_if<Launch>(&step.action)) buffers = launch->buffers;
-  if (const auto* contraction = std::get_if<Contraction>(&step.action)) {
-    buffers = contraction->epilogue.buffers;
-    add_views(contraction->operands);
-  }
-  if (const auto* call = std::get_if<DispatcherCall>(&step.action)) {
-    buffers = call->results;
-    add_views(call->operands);
-  }
-  std::erase(buffers, kNone);
-  std::ranges::sort(buffers);
-  buffers.erase(std::ranges::unique(buffers).begin(), buffers.end());
-  return buffers;
-}
-
 class Slots {
  public:
   explicit Slots(std::vector<Sizes>& slots) : slots_(slots) {}
@@ -72,7 +52,8 @@ void plan_memory(Program& program) {
   for (const Step& step : program.steps) {
     for (const int buffer : buffers_of(step)) {
       last_use[buffer] = &step;
-      if (std::holds_alternative<DispatcherCall>(step.action)) make_tensor(buffer);
+      // PyTorch's CUDA allocator reuses memory well, and shares it with the rest of the process.
+      if (std::holds_alternative<DispatcherCall>(step.action) || buffers[buffer].target == Target::Cuda) make_tensor(buffer);
     }
   }
   for (const View& result : program.results) {
@@ -91,12 +72,12 @@ void plan_memory(Program& program) {
       Buffer& buffer = buffers[id];
       if (buffer.home == Home::Tensor && !exists[id]) step.allocate_before.push_back(id);
       if (buffer.home == Home::Unused)
-        buffer = {buffer.type, Home::Slot, slots.take(buffer.type.span() * byte_size(buffer.type.dtype))};
+        buffer = {buffer.type, Home::Slot, slots.take(buffer.bytes())};
       exists[id] = true;
     }
     for (const int id : touched) {
       if (last_use[id] != &step) continue;
-      if (buffers[id].home == Home::Tensor) step.release_after.push_back(id);
+      if (buffers[id].home != Home::Slot) step.release_after.push_back(id);
       if (buffers[id].home == Home::Slot) slots.give_back(buffers[id].place);
     }
   }

@@ -26,10 +26,16 @@ std::vector<int> Task::reads() const {
 }
 
 std::vector<int> Task::writes() const {
-  std::vector<int> buffers = mutated;
+  std::vector<int> buffers = call ? call->mutated : std::vector<int>();
   for (const Definition& definition : definitions) buffers.push_back(definition.stage.buffer);
   if (call) std::ranges::copy(call->results, std::back_inserter(buffers));
   return buffers;
+}
+
+size_t Task::instruction_count() const {
+  size_t count = 0;
+  for (const Definition& definition : definitions) count += definition.stage.body.size();
+  return count;
 }
 
 RowBinding::RowBinding(const Definition& definition, const Expr& rows)

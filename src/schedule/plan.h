@@ -31,14 +31,16 @@ struct Task {
   Sizes tile_binding;  // the epilogue's indices, in terms of batch, row and column
   Sizes tile_loops;
   std::optional<DispatcherCall> call;
-  std::vector<int> mutated;  // by the call
+  
   Origin origin;
 
   std::vector<int> reads() const;
   std::vector<int> writes() const;
+  size_t instruction_count() const;
 };
 
 struct Plan {
+  Capabilities capabilities;
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
   std::vector<View> results;
@@ -47,16 +49,32 @@ struct Plan {
 };
 
 /// One task for each value that needs memory, with all else inlined.
-Plan lower(const Graph& graph);
+Plan lower(const Graph& graph, const Capabilities& capabilities);
+/// Cuts a reduction that has too few results to keep the machine busy into two, of which the first
+/// writes a new buffer. `source` computes the elements, and is left as the second.
+std::optional<Definition> split_reduction(Definition& source, const std::string& device, Plan& plan);
 /// Joins definitions that share rows, and makes epilogues of those that follow a contraction.
 void fuse(Plan& plan);
 /// Drops copies whose two sides can share memory, so that updates happen in place.
 void reuse_in_place(Plan& plan);
-/// Builds the loops of a task. `is_local` tells the buffers that no other task touches.
-Kernel build_kernel(const Task& task, const std::vector<Buffer>& buffers, FunctionRef<bool(int)> is_local,
-                    Launch& launch);
+
+/// The tasks of one step. Only CUDA kernels have several, or a prelude.
+struct Bundle {
+  std::vector<Task*> tasks;
+  const Task* prelude = nullptr;
+};
+/// Groups independent tasks, since on a GPU a launch costs as much as a small kernel.
+std::vector<Bundle> bundle(Plan& plan);
+
+/// What a step's kernel knows of the rest of the program, for each buffer.
+struct BufferFacts {
+  std::vector<bool> is_local;  // one fused task writes it, and nothing else touches it
+  std::vector<bool> is_written;
+};
+Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, const BufferFacts& facts, Launch& launch);
 /// Gives each buffer a home, and each step what it allocates and releases.
 void plan_memory(Program& program);
+std::vector<Segment> find_segments(const Program& program);
 
 /// A definition's indices in terms of a shared row `i0`, its place `i1` within the row, and its
 /// folded position `i2`.

@@ -20,6 +20,11 @@ struct Buffer {
   TensorType type;
   Home home = Home::Unused;
   int place = kNone;
+  Target target = Target::Cpu;
+  bool is_aligned = true;
+  bool is_given_up = false;  // an input that nothing else may hold, so that releasing it frees it
+
+  Expr bytes() const { return type.span() * byte_size(type.dtype); }
 };
 
 /// Elements of a buffer. The offset counts from the buffer's first element.
@@ -52,12 +57,16 @@ struct DispatcherCall {
   std::string op;
   Attributes args;  // each tensor among them is a null Value, and stands for the next operand
   std::vector<View> operands;
-  std::vector<int> results;     // the buffers that the returned tensors become
+  std::vector<int> mutated;  // the buffers that it writes in place
+  std::vector<int> results; // the buffers that the returned tensors become
   std::string fallback_reason;  // empty for a library call
+  bool has_effects = false;
 };
 
 struct Step {
   std::variant<Launch, Contraction, DispatcherCall> action;
+  std::string device;
+  std::vector<int> written;
   std::vector<Origin> origins;
   std::vector<int> allocate_before;
   std::vector<int> release_after;
@@ -65,6 +74,23 @@ struct Step {
 
 /// For reports and profiles.
 std::string name_of(const Step& step);
+/// The buffers that it reads or writes, each once.
+std::vector<int> buffers_of(const Step& step);
+
+/// Steps from `begin` to `end` that one CUDA graph can replay.
+struct Segment {
+  /// A buffer that exists before the segment, or after it.
+  struct Crossing {
+    int buffer;
+    bool is_created = false;
+    bool is_written = false;
+    bool is_released = false;
+  };
+
+  size_t begin;
+  size_t end;
+  std::vector<Crossing> boundary;
+};
 
 struct Program {
   std::vector<Buffer> buffers;
@@ -72,10 +98,11 @@ struct Program {
   std::vector<Kernel> kernels;
   std::vector<std::string> kernel_texts;
   std::vector<Step> steps;
+  std::vector<Segment> segments;
   std::vector<View> results;  // for the graph's outputs that are not written into inputs
 };
 
 /// Takes a graph of primitives, as the passes leave it.
-Program schedule(const Graph& graph);
+Program schedule(const Graph& graph, const Capabilities& capabilities);
 
 }  // namespace firesteel

@@ -7,8 +7,7 @@
 namespace firesteel {
 namespace {
 
-/// The buffers that one fused task writes and that nothing else touches.
-std::vector<bool> find_locals(const Plan& plan) {
+BufferFacts find_facts(const Plan& plan) {
   std::vector<const Task*> only_user(plan.buffers.size());
   std::vector<bool> local(plan.buffers.size());
   for (const Task& task : plan.tasks) {
@@ -20,11 +19,12 @@ std::vector<bool> find_locals(const Plan& plan) {
     for (const int buffer : task.reads()) local[buffer] = local[buffer] && only_user[buffer] == &task;
   }
   for (const View& result : plan.results) local[result.buffer] = false;
-  return local;
+  BufferFacts facts{.is_local = std::move(local)};
+  for (const Task* writer : only_user) facts.is_written.push_back(writer != nullptr);
+  return facts;
 }
 
-std::vector<Origin> origins_of(const Task& task) {
-  std::vector<Origin> origins;
+void add_origins(const Task& task, std::vector<Origin>& origins) {
   if (task.contraction || task.call) origins.push_back(task.origin);
   for (const Definition& definition : task.definitions) {
     for (const Origin& origin : definition.origins) {
@@ -34,28 +34,35 @@ std::vector<Origin> origins_of(const Task& task) {
       if (std::ranges::none_of(origins, same)) origins.push_back(origin);
     }
   }
-  return origins;
+  
 }
 
 }  // namespace
 
-Program schedule(const Graph& graph) {
-  Plan plan = lower(graph);
+Program schedule(const Graph& graph, const Capabilities& capabilities) {
+Plan plan = lower(graph, capabilities);
   fuse(plan);
   reuse_in_place(plan);
 
   Program program{.buffers = plan.buffers, .results = plan.results};
-  const std::vector<bool> local = find_locals(plan);
+  const BufferFacts facts = find_facts(plan);
   std::unordered_map<std::string, int> kernel_ids;
-  for (Task& task : plan.tasks) {
-    Step& step = program.steps.emplace_back(Step{.origins = origins_of(task)});
+  for (const Bundle& together : bundle(plan)) {
+    Step& step = program.steps.emplace_back();
+    if (together.prelude != nullptr) add_origins(*together.prelude, step.origins);
+    for (const Task* member : together.tasks) {
+      add_origins(*member, step.origins);
+      std::ranges::copy(member->writes(), std::back_inserter(step.written));
+    }
+    step.device = step.written.empty() ? "cpu" : plan.buffers[step.written[0]].type.device;
+    Task& task = *together.tasks.front();
     if (task.call) {
       step.action = *std::move(task.call);
       continue;
     }
     Launch launch;
     Kernel kernel =
-        build_kernel(task, plan.buffers, [&](int buffer) -> bool { return local[buffer]; }, launch);
+        build_kernel(together, plan.buffers, facts, launch);
     const auto [entry, is_new] = kernel_ids.emplace(concat(kernel), static_cast<int>(program.kernels.size()));
     if (is_new) {
       program.kernels.push_back(std::move(kernel));
@@ -70,6 +77,7 @@ Program schedule(const Graph& graph) {
     }
   }
   plan_memory(program);
+  program.segments = find_segments(program);
   return program;
 }
 

@@ -94,6 +94,11 @@ bool is_written(const c10::Argument& argument) {
          (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
 }
 
+void raise(const Failure& failure) {
+  TORCH_CHECK_INDEX(failure.exception != "IndexError", failure.message);
+  TORCH_CHECK(false, failure.message);
+}
+
 c10::DimVector evaluate(const Sizes& exprs, std::span<const int64_t> sizes) {
   c10::DimVector values;
   for (const Expr& expr : exprs) values.push_back(expr.evaluate(sizes));

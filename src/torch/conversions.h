@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "ir/graph.h"
+#include "schedule/program.h"
 
 namespace firesteel {
 
@@ -25,6 +26,7 @@ c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std:
 void for_each_leaf(const c10::IValue& value, FunctionRef<void(const c10::IValue&)> visit);
 bool is_written(const c10::Argument& argument);
 
+[[noreturn]] void raise(const Failure& failure);
 c10::DimVector evaluate(const Sizes& exprs, std::span<const int64_t> sizes);
 
 }  // namespace firesteel

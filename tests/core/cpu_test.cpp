@@ -27,15 +27,16 @@ constexpr std::string_view kExp =
 
 TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
   const Program program = scheduled(kExp);
-  const CompiledKernels code = compile_kernels(program.kernels, program.kernel_texts, GetParam(), 1);
+  const CompiledKernels code = compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 1);
+  const auto& kernel = dynamic_cast<const CompiledKernel&>(*code.kernels[0]);
   for (int64_t length = 2; length < 40; ++length) {
     std::vector<float> x(length);
     std::iota(x.begin(), x.end(), -9.0F);
     std::vector<float> y(length + 20, -1.0F);
     const std::array<void*, 2> buffers{x.data(), y.data()};
     const std::array<int64_t, 3> sizes{length};
-    code.kernels[0]->rows(buffers.data(), sizes.data(), nullptr, nullptr, 0,
-                          code.kernels[0]->units.evaluate(sizes));
+    kernel.rows(buffers.data(), sizes.data(), nullptr, nullptr, 0,
+                          kernel.units.evaluate(sizes));
     for (int64_t k = 0; k < length; ++k) EXPECT_FLOAT_EQ(y[k], std::exp(x[k]));
     EXPECT_EQ(std::ranges::count(y, -1.0F), 20);
   }
@@ -43,7 +44,7 @@ TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
 
 TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
   const Program program = scheduled(kExp);
-  const auto compile = [&] { return compile_kernels(program.kernels, program.kernel_texts, GetParam(), 2); };
+  const auto compile = [&] { return compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 2); };
   EXPECT_EQ(compile().newly_compiled, 1);
   const CompiledKernels kept = compile();
   EXPECT_EQ(kept.newly_compiled, 1);
@@ -52,7 +53,7 @@ TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
 
 #if defined(__x86_64__)
 TEST_P(OnEachIsa, CodeUsesTheWidestRegisters) {
-  const std::string assembly = assembly_of(scheduled(kExp).kernels[0], GetParam());
+  const std::string assembly = Jit(GetParam()).listing(named(scheduled(kExp).kernels[0]));
   EXPECT_EQ(assembly.find("zmm") != std::string::npos, GetParam() == Isa::Avx512);
   EXPECT_THAT(assembly,
               testing::ContainsRegex(GetParam() == Isa::Baseline ? "mulps" : "vfmadd[0-9]+ps.*[yz]mm"));

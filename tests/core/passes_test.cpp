@@ -69,9 +69,5 @@ TEST(SimplifyViews, AReshapeAndItsInverseVanish) {
   expect_unchanged(simplify_views, "%y: f32[4, 5] = prim::reindex(%x, [i0<4>, i1<5>], [])  return %y");
 }
 
-TEST(SplitReductions, LeavesShortOnesAlone) {
-  expect_unchanged(split_reductions, R"(%y: f32[] = prim::reduce("sum", %x)  return %y)");
-}
-
 }  // namespace
 }  // namespace firesteel

@@ -17,12 +17,12 @@ inline Graph verified(std::string_view text) {
   return graph;
 }
 
-inline Program scheduled(std::string_view text) {
+inline Program scheduled(std::string_view text, const Capabilities& capabilities = {}) {
   Graph graph = verified(text);
   Assumptions assume;
-  PassContext context{assume, {}};
+  PassContext context{assume, capabilities};
   run_passes(graph, context, [](const Pass&, const Graph&) {});
-  return schedule(graph);
+  return schedule(graph, capabilities);
 }
 
 inline auto fails_with(const std::string& part) {

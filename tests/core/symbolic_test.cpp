@@ -133,7 +133,8 @@ TEST(Expr, AgreesWithBruteForce) {
       }
       ++compared;
     } catch (
-        const Unsupported&) {  // NOLINT(bugprone-empty-catch): an overflow may be refused, but never wrapped
+        const Unsupported&) {  
+ continue;  // an overflow may be refused, but never wrapped
     }
   }
   EXPECT_GT(compared, 15000);

@@ -1,6 +1,12 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
+
+from firesteel import _core
+from firesteel._cuda import find_nvrtc
 from oracle import Checked
 
 
@@ -12,9 +18,26 @@ def fresh_start():
         yield
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    library = str(Path(_core.__file__).with_name("libcuda_emulator.so"))
+    os.environ |= {"EMULATOR_NVRTC": find_nvrtc(), "EMULATOR_FOLDER": str(tmp_path_factory.mktemp("kernels"))}
+    _core.set_cuda_libraries(library, library)
+
+
+@pytest.fixture(params=["cpu", "cuda" if torch.cuda.is_available() else "emulated"])
 def device(request):
-    return request.param
+    """Without a GPU, the CUDA kernels are compiled by NVRTC all the same, and run on CPU tensors."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulator")
+        _core.emulate_cuda(True)
+    yield "cuda" if request.param == "cuda" else "cpu"
+    _core.emulate_cuda(False)
+
+
+@pytest.fixture
+def generates_cuda(device, request):
+    return request.node.callspec.params["device"] != "cpu"
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_explain_shows_kernels_lines_calls_fallbacks_and_times():
 def test_unknown_modes_and_options_are_errors():
     x = torch.ones(2)
     assert_same(torch.compile(lambda x: x + 1, backend="firesteel", mode="max-autotune")(x), x + 1)
-    with pytest.raises(Exception, match="no mode 'max-autotun'. The nearest is 'max-autotune'"):
+    with pytest.raises(Exception, match=r"no mode 'max-autotun'\. The nearest is 'max-autotune'"):
         torch.compile(lambda x: x + 2, backend="firesteel", mode="max-autotun")(x)
     with pytest.raises(Exception, match="no option 'fast'"):
         torch.compile(lambda x: x + 3, backend="firesteel", options={"fast": True})(x)

@@ -12,12 +12,9 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
+#include <llvm/TargetParser/Host.h>
 #include <llvm/Transforms/Scalar.h>
 #include <llvm/Transforms/Utils.h>
-
-#include <future>
-#include <map>
-#include <mutex>
 
 #include "codegen/cpu/emitter.h"
 #include "support/errors.h"
@@ -50,27 +47,19 @@ std::unique_ptr<llvm::TargetMachine> make_target(Isa isa) {
   return value_of(builder.createTargetMachine());
 }
 
-std::string symbol_of(size_t number) { return concat("kernel", number); }
-
-struct Job {
-  const Kernel* kernel;
-  VectorPlan plan;
-  std::shared_ptr<CompiledKernel> compiled;
-};
-
 /// The vectors are explicit, so all that is left to LLVM's IR passes is to share and hoist.
-std::string generate(std::span<const Job* const> jobs, Isa isa, llvm::CodeGenFileType file_type) {
+std::string generate(std::span<const NamedKernel> kernels, Isa isa, llvm::CodeGenFileType file_type) {
   const std::unique_ptr<llvm::TargetMachine> target = make_target(isa);
   llvm::LLVMContext context;
   llvm::Module module("firesteel", context);
   module.setDataLayout(target->createDataLayout());
   module.setTargetTriple(target->getTargetTriple());
-  for (size_t k = 0; k < jobs.size(); ++k) {
-    const llvm::Function* function = emit_kernel(module, symbol_of(k), *jobs[k]->kernel, jobs[k]->plan, isa);
+  for (const auto& [kernel, name] : kernels) {
+const llvm::Function* function = emit_kernel(module, name, *kernel, plan_vectors(*kernel, isa), isa);
     std::string problem;
     llvm::raw_string_ostream report(problem);
     if (llvm::verifyFunction(*function, &report))
-      fail("the code for this kernel is malformed: ", problem, *jobs[k]->kernel);
+      fail("the code for this kernel is malformed: ", problem, *kernel);
   }
   llvm::SmallString<0> output;
   llvm::raw_svector_ostream stream(output);
@@ -132,85 +121,42 @@ class LoadedCode {
   orc::JITDylib& library_;
 };
 
-void compile_and_load(const std::vector<const Job*>& jobs, Isa isa) {
-  const auto code = std::make_shared<LoadedCode>(generate(jobs, isa, llvm::CodeGenFileType::ObjectFile), isa);
-  for (size_t k = 0; k < jobs.size(); ++k) {
-    const Job& job = *jobs[k];
-    CompiledKernel& compiled = *job.compiled;
-    compiled = {.units = product(job.plan.unit_counts()),
-                .cycles = estimate_cycles(*job.kernel, isa),
-                .scratch_bytes = scratch_layout(*job.kernel, job.plan).back(),
-                .code = code};
-    if (job.kernel->is_epilogue) {
-      compiled.epilogue = code->find(symbol_of(k)).toPtr<EpilogueFunction>();
-    } else {
-      compiled.rows = code->find(symbol_of(k)).toPtr<RowsFunction>();
-    }
-  }
-}
-
-/// The kernels of live programs, by their text.
-class KernelPool {
- public:
-  std::shared_ptr<const CompiledKernel> find(Isa isa, const std::string& text) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = kernels_.find({isa, text});
-    return found == kernels_.end() ? nullptr : found->second.lock();
-  }
-
-  void add(Isa isa, std::span<const std::string> texts, const CompiledKernels& compiled) {
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(kernels_, [](const auto& entry) { return entry.second.expired(); });
-    for (size_t k = 0; k < texts.size(); ++k) kernels_[{isa, texts[k]}] = compiled.kernels[k];
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<std::pair<Isa, std::string>, std::weak_ptr<const CompiledKernel>> kernels_;
-};
-
-size_t size_of(const Job& job) {
-  size_t size = 0;
-  for (const Stage& stage : job.kernel->stages) size += stage.body.size() + 8;
-  return size;
-}
-
 }  // namespace
 
-CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const std::string> texts, Isa isa,
-                                int64_t threads) {
-  static KernelPool pool;
-  CompiledKernels result;
-  std::vector<Job> jobs;
-  for (size_t k = 0; k < kernels.size(); ++k) {
-    if (result.kernels.emplace_back(pool.find(isa, texts[k]))) continue;
-    jobs.push_back({&kernels[k], plan_vectors(kernels[k], isa), std::make_shared<CompiledKernel>()});
-    result.kernels.back() = jobs.back().compiled;
+std::string Jit::identity() const {
+  std::vector<std::string> features;
+  for (const auto& feature : llvm::sys::getHostCPUFeatures()) {
+    if (feature.second) features.push_back(feature.first().str());
   }
-  result.newly_compiled = std::ssize(jobs);
-  if (jobs.empty()) return result;
-
-  // Each module has a fixed cost, so a thread gets one, and the largest kernels are dealt first.
-  std::ranges::sort(jobs, std::greater(), size_of);
-  std::vector<std::vector<const Job*>> batches(std::min(result.newly_compiled, threads));
-  std::vector<size_t> loads(batches.size());
-  for (const Job& job : jobs) {
-    const auto lightest = std::ranges::min_element(loads);
-    *lightest += size_of(job);
-    batches[lightest - loads.begin()].push_back(&job);
-  }
-  std::vector<std::future<void>> others;
-  for (size_t k = 1; k < batches.size(); ++k)
-    others.push_back(std::async(std::launch::async, compile_and_load, batches[k], isa));
-  compile_and_load(batches[0], isa);
-  for (std::future<void>& other : others) other.get();
-  pool.add(isa, texts, result);
-  return result;
+  std::ranges::sort(features);
+  return concat("cpu ", llvm::sys::getHostCPUName().str(), ", ", native_lanes(isa_), " lanes, ", join(features));
 }
 
-std::string assembly_of(const Kernel& kernel, Isa isa) {
-  const Job job{&kernel, plan_vectors(kernel, isa), nullptr};
-  return generate(std::array{&job}, isa, llvm::CodeGenFileType::AssemblyFile);
+std::string Jit::compile(std::span<const NamedKernel> kernels) const {
+  return generate(kernels, isa_, llvm::CodeGenFileType::ObjectFile);
+}
+
+std::shared_ptr<void> Jit::load(const std::string& object) const { return std::make_shared<LoadedCode>(object, isa_); }
+
+std::shared_ptr<const LoadedKernel> Jit::bind(const NamedKernel& named, std::shared_ptr<void> code) const {
+  const Kernel& kernel = *named.kernel;
+  const VectorPlan plan = plan_vectors(kernel, isa_);
+  const orc::ExecutorAddr address = static_cast<LoadedCode*>(code.get())->find(named.name);
+  const auto compiled = std::make_shared<CompiledKernel>();
+  compiled->code = std::move(code);
+  compiled->units = product(plan.unit_counts());
+  compiled->cycles = estimate_cycles(kernel, isa_);
+  compiled->scratch_bytes = scratch_layout(kernel, plan).back();
+  if (kernel.is_epilogue) {
+    compiled->epilogue = address.toPtr<EpilogueFunction>();
+  } else {
+    compiled->rows = address.toPtr<RowsFunction>();
+  }
+  return compiled;
+}
+
+std::string Jit::listing(const NamedKernel& kernel) const {
+  return generate(std::array{kernel}, isa_, llvm::CodeGenFileType::AssemblyFile);
 }
 
 }  // namespace firesteel::cpu

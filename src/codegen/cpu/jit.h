@@ -6,6 +6,7 @@
 
 #include "library/cpu/contractions.h"
 #include "schedule/loop_ir.h"
+#include "codegen/generator.h"
 
 namespace firesteel::cpu {
 
@@ -17,25 +18,26 @@ using RowsFunction = void (*)(FIRESTEEL_KERNEL_PARAMETERS, void* scratch, int64_
 using EpilogueFunction = void (*)(FIRESTEEL_KERNEL_PARAMETERS, const Tile* tile);
 #undef FIRESTEEL_KERNEL_PARAMETERS
 
-struct CompiledKernel {
+struct CompiledKernel : LoadedKernel {
   RowsFunction rows = nullptr;
   EpilogueFunction epilogue = nullptr;
   Expr units;
   Expr cycles;
-  Expr scratch_bytes;          // for each thread
-  std::shared_ptr<void> code;  // is unloaded when the last kernel in it goes
+  Expr scratch_bytes;  // for each thread
 };
 
-struct CompiledKernels {
-  std::vector<std::shared_ptr<const CompiledKernel>> kernels;
-  int64_t newly_compiled = 0;
+class Jit final : public Generator {
+ public:
+  explicit Jit(Isa isa) : isa_(isa) {}
+
+  std::string identity() const override;
+  std::string compile(std::span<const NamedKernel> kernels) const override;
+  std::shared_ptr<void> load(const std::string& object) const override;
+  std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel, std::shared_ptr<void> code) const override;
+  std::string listing(const NamedKernel& kernel) const override;
+
+ private:
+  Isa isa_;
 };
-
-/// Compiles, on up to `threads` threads, the kernels whose text no live program has compiled yet.
-CompiledKernels compile_kernels(std::span<const Kernel> kernels, std::span<const std::string> texts, Isa isa,
-                                int64_t threads);
-
-/// The kernel's machine code, as text.
-std::string assembly_of(const Kernel& kernel, Isa isa);
 
 }  // namespace firesteel::cpu

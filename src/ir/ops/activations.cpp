@@ -5,13 +5,6 @@
 namespace firesteel {
 namespace {
 
-Tensor gelu(Call& call, Tensor x) {
-  if (call.text(1) == "none") return x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));
-  require(call.text(1) == "tanh", "the approximation is unknown");
-  constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return x * 0.5 * (1 + tanh(x * fma(x * x, 0.044715 * kScale, kScale)));
-}
-
 Tensor elu(Tensor x, double negative_scale, double positive_scale, double input_scale) {
   return where(x > 0, x * positive_scale, map(ScalarOp::Expm1, {x * input_scale}) * negative_scale);
 }
@@ -44,6 +37,12 @@ Results log_sigmoid(Call& call) {
 
 }  // namespace
 
+Tensor gelu(Tensor x, bool by_tanh) {
+  if (!by_tanh) return x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));
+  constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * 0.5 * (1 + tanh(x * fma(x * x, 0.044715 * kScale, kScale)));
+}
+
 void define_activations(OpTable& table) {
   const auto floats = [&](OpTable::Names names, auto function) {
     define_pointwise(table, names, Domain::Floats, function);
@@ -60,7 +59,10 @@ void define_activations(OpTable& table) {
       x = where(x < call.real(1), call.real(1), minimum(x, 1 - call.real(1)));
     return log(x / (1 - x));
   });
-  floats({"gelu"}, gelu);
+  floats({"gelu"}, [](Call& call, Tensor x) {
+    require(call.text(1) == "none" || call.text(1) == "tanh", "the approximation is unknown");
+    return gelu(x, call.text(1) == "tanh");
+  });
   floats({"silu"}, [](Tensor x) { return x / (1 + exp(-x)); });
   floats({"mish"}, [](Tensor x) { return x * tanh(log1p(exp(x))); });
   floats({"hardsigmoid"}, [](Tensor x) { return ramp(x) / 6; });

@@ -12,7 +12,8 @@ using enum ScalarOp;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Tensor checked_divisor(Tensor divisor) {
-  if (is_float(divisor.dtype())) return divisor;
+  // On CUDA eager gives some value and no error, which `where(b != 0, a // b, 0)` relies on.
+  if (is_float(divisor.dtype()) || !divisor.builder->on_cpu()) return divisor;
   return where(check(ne(divisor, 0), "RuntimeError", "ZeroDivisionError"), divisor, 1);
 }
 

@@ -21,6 +21,8 @@ struct Attention {
   Sizes result_sizes() const { return {query.size(0), query.size(1), query.size(2), value.size(3)}; }
 };
 
+constexpr int64_t kFewQueries = 4;
+
 /// As two matrix products, which suits few queries. Also gives the log of each row's total.
 std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
   // The query heads that share a key head are the rows of one product.
@@ -44,6 +46,35 @@ std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
           reshape(parts.shift + log(parts.total), {scores.size(0), scores.size(1), scores.size(2)})};
 }
 
+/// Where an op's schema has its arguments after the query, the key and the value.
+struct Positions {
+  std::optional<int> bias;
+  int dropout;
+  int causal;
+  int scale;
+};
+
+Attention read_attention(Call& call, Positions at) {
+  Attention attention{
+      .query = call.tensor(0), .key = call.tensor(1), .value = call.tensor(2), .causal = call.flag(at.causal)};
+  if (at.bias && call.has(*at.bias)) attention.bias = expand(call.floats(*at.bias), attention.score_sizes());
+  attention.scale =
+      call.has(at.scale) ? call.real(at.scale) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
+  return attention;
+}
+
+/// PyTorch's CUDA kernels work on tiles of 64 queries or more, so one query is faster in our loops.
+Results attention_on_cuda(Call& call, Positions at) {
+  const TensorType& query = call.type(0);
+  bool decodes = query.rank() == 4 && query.sizes[2] == 1 && call.real(at.dropout) == 0 && !call.flag(at.causal);
+  for (size_t k = 1; k < call.node().results.size(); ++k) decodes = decodes && !call.needs_result(k);
+  if (!decodes || !call.assume().same(query.sizes[0], call.type(1).sizes[0])) return call.by_library();
+  Tensors results{cast(in_steps(call, read_attention(call, at)).first, query.dtype)};
+  for (const Value* unused : std::span(call.node().results).subspan(1))
+    results.push_back(call.emit(Primitive::Empty, {}, unused->type));
+  return results;
+}
+
 Sizes flash_strides(Call& call, const Sizes& sizes) {
   return sizes.size() == 4 ? strides::preserved(call, sizes) : dense_strides(sizes, {0, 2, 1});
 }
@@ -55,17 +86,11 @@ Results flash_attention_on_cpu(Call& call) {
     require(call.type(position).rank() == 4 && call.type(position).dtype == dtype, "the operands do not fit");
     require(call.assume().below(0, call.type(position).numel()), "an operand is empty");
   }
-  Attention attention{
-      .query = call.tensor(0), .key = call.tensor(1), .value = call.tensor(2), .causal = call.flag(4)};
+  const Attention attention = read_attention(call, {.bias = 5, .dropout = 3, .causal = 4, .scale = 6});
   require(call.assume().same(attention.key.sizes(), attention.value.sizes()) &&
               call.assume().same(attention.query.size(0), attention.key.size(0)) &&
               call.assume().same(mod(attention.query.size(1), attention.key.size(1)), 0),
           "the sizes do not fit");
-  if (call.has(5)) attention.bias = expand(call.floats(5), attention.score_sizes());
-  attention.scale =
-      call.has(6) ? call.real(6) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
-
-  constexpr int64_t kFewQueries = 4;
   const bool few = attention.query.size(2).hint() <= kFewQueries;
   if (dtype == DType::F64 || (!few && !has_own_matrix_kernels(call, dtype))) {
     const Sizes sizes = attention.result_sizes();
@@ -89,6 +114,13 @@ Results flash_attention_on_cpu(Call& call) {
 
 void define_attention(OpTable& table) {
   table.define({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention_on_cpu, flash_strides);
+  const auto on_cuda = [&](std::string_view kernel, Positions at) {
+    table.define_library({concat("_scaled_dot_product_", kernel, "_attention")},
+                         [at](Call& call) { return attention_on_cuda(call, at); });
+  };
+  on_cuda("flash", {.dropout = 3, .causal = 4, .scale = 6});
+  on_cuda("efficient", {.bias = 3, .dropout = 5, .causal = 6, .scale = 7});
+  on_cuda("cudnn", {.bias = 3, .dropout = 5, .causal = 6, .scale = 8});
 }
 
 }  // namespace firesteel

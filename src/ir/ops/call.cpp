@@ -1,6 +1,7 @@
 #include "ir/ops/call.h"
 
 #include <algorithm>
+#include "ir/accessors.h"
 
 namespace firesteel {
 
@@ -16,9 +17,11 @@ const TensorType& Call::type(size_t position) const {
 
 Tensor Call::tensor(const Attribute& attribute) {
   require(attribute.is<Value*>(), "a number stands for a tensor");
-  const Tensor operand = wrap(lowered_(attribute.as<Value*>()));
-  require(operand.value->type.device == device(), "the operands are on different devices");
-  return operand;
+  const Tensor operand = on_own_device(attribute);
+  if (operand.value->type.device == device()) return operand;
+  require(operand.rank() == 0 && operand.value->type.device == "cpu", "the operands are on different devices");
+  if (const std::optional<Number> known = constant_of(operand.value)) return constant(*known, operand.dtype());
+  return transfer(operand, true);
 }
 
 Tensors Call::tensors(size_t position) {
@@ -50,6 +53,16 @@ Attributes Call::args_in_eager_layout() {
     return emit(Primitive::Restride, {lowered_(operand)}, std::move(type)).value;
   });
   return std::move(copy.args);
+}
+
+Tensors Call::by_library() {
+  Node kept = node_;
+  kept.args = args_in_eager_layout();
+  std::vector<TensorType> types;
+  for (const Value* result : node_.results) types.push_back(result->type);
+  Tensors results;
+  for (Value* result : graph().append(std::move(kept), std::move(types))->results) results.push_back(wrap(result));
+  return results;
 }
 
 Expr Call::integer(size_t position) const {

@@ -3,27 +3,24 @@
 #include <functional>
 
 #include "ir/builder.h"
+#include "ir/target.h"
 
 namespace firesteel {
-
-/// What the machine does well, for ops that choose between our code and a library's.
-struct Capabilities {
-  /// The CPU has bfloat16 dot products, which our matrix products use, but not our convolutions.
-  bool bfloat16_dot_products = false;
-  /// The CPU has matrix units (AMX) for bfloat16, which only PyTorch's kernels use.
-  bool bfloat16_matrix_units = false;
-};
 
 /// One use of an ATen op: its arguments, by their position in the schema, and a builder for its
 /// decomposition.
 class Call : public Builder {
  public:
   /// `lowered` gives the value in `builder`'s graph for an operand of `node`.
-  Call(Builder builder, const Node& node, Capabilities capabilities, FunctionRef<Value*(Value*)> lowered)
-      : Builder(std::move(builder)), node_(node), capabilities_(capabilities), lowered_(lowered) {}
+  Call(Builder builder, const Node& node, Capabilities capabilities, FunctionRef<Value*(Value*)> lowered,
+       std::span<const int> uses = {})
+: Builder(std::move(builder)), node_(node), capabilities_(capabilities), lowered_(lowered), uses_(uses) {}
 
   const Node& node() const { return node_; }
   const Capabilities& capabilities() const { return capabilities_; }
+  /// Chooses the lowering. What eager returns depends on `on_cpu` instead.
+  bool generates_cuda() const { return capabilities_.target_for(device()) == Target::Cuda; }
+  bool needs_result(size_t position) const { return uses_.empty() || uses_[node_.results[position]->id] > 0; }
   const Attribute& arg(size_t position) const;
   bool has(size_t position) const { return position < node_.args.size() && !arg(position).is_none(); }
   bool is_tensor(size_t position) const { return has(position) && arg(position).is<Value*>(); }
@@ -31,6 +28,7 @@ class Call : public Builder {
   /// The operand's type, with the strides that it has in eager.
   const TensorType& type(size_t position) const;
   Tensor tensor(const Attribute& attribute);
+  Tensor on_own_device(const Attribute& attribute) { return wrap(lowered_(attribute.as<Value*>())); }
   Tensor tensor(int position) { return tensor(arg(position)); }
   Tensors tensors(size_t position);
   /// A tensor of floats, in the type that they are computed in.
@@ -39,6 +37,8 @@ class Call : public Builder {
   Tensor operand(int position, DType dtype);
   /// The arguments again, for a library call that needs its operands in eager's layout.
   Attributes args_in_eager_layout();
+  /// Leaves the whole op to PyTorch, with the result types that it was traced with.
+  Tensors by_library();
 
   Expr integer(size_t position) const;
   /// Specialises the program if the integer is symbolic.
@@ -61,6 +61,7 @@ class Call : public Builder {
   const Node& node_;
   Capabilities capabilities_;
   FunctionRef<Value*(Value*)> lowered_;
+  std::span<const int> uses_;
 };
 
 DType promote(DType a, DType b);

@@ -33,6 +33,24 @@ Tensor by_library(Call& call, const Sizes& sizes) {
   return call.call_library(call.node().op, call.args_in_eager_layout(), {type})[0];
 }
 
+/// Tensor cores want channels last, and cuDNN would otherwise transpose around each call. PyTorch
+/// adds the bias in a kernel of its own, whereas ours fuses with what follows.
+Tensor by_cudnn(Call& call, const Sizes& sizes) {
+  const DType dtype = call.type(kInput).dtype;
+  Attributes args = call.args_in_eager_layout();
+  Sizes strides = result_strides(call, sizes);
+  if (sizes.size() == 4 && (is_half(dtype) || (dtype == DType::F32 && call.capabilities().tf32_convolutions))) {
+    for (const int position : {kInput, kWeight}) {
+      const Tensor operand = call.tensor(position);
+      args[position] = restride(operand, strides_for(operand.sizes(), MemoryFormat::ChannelsLast)).value;
+    }
+    strides = strides_for(sizes, MemoryFormat::ChannelsLast);
+  }
+  args[kBias] = {};
+  const Tensor result = call.call_library(call.node().op, std::move(args), {call.type_for(dtype, sizes, strides)})[0];
+  return call.has(kBias) ? cast(widen(result) + along(call.floats(kBias), 1, result.rank()), dtype) : result;
+}
+
 Sizes transposed_sizes(Call& call, int count) {
   const Sizes& weight = call.type(kWeight).sizes;
   Sizes sizes = call.type(kInput).sizes;
@@ -86,7 +104,7 @@ Tensor convolution(Call& call) {
           "it is lowered for operands of one float dtype");
   require(count >= 1 && count <= 3 && weight.rank() == x.rank(), "the ranks do not fit");
   require(call.assume().below(0, x.numel()) && call.assume().below(0, weight.numel()), "an operand is empty");
-  if (call.flag(kTransposed)) return by_library(call, transposed_sizes(call, count));
+  if (call.flag(kTransposed)) return (call.generates_cuda() ? by_cudnn : by_library)(call, transposed_sizes(call, count));
 
   const Expr groups = call.integer(kGroups);
   require(call.assume().same(x.size(1), weight.size(1) * groups) &&
@@ -100,6 +118,7 @@ Tensor convolution(Call& call) {
                                       false, call.assume()));
     sizes.push_back(windows.back().count);
   }
+  if (call.generates_cuda()) return by_cudnn(call, sizes);
   // Matrix units are no help where each output channel reads one input channel.
   const bool is_depthwise = weight.size(1) == 1 && weight.size(0) == groups;
   const bool library_is_faster =

@@ -1,23 +1,11 @@
 // Factories, fills and copies.
 #include <cmath>
 
-#include "ir/ops/op_table.h"
+#include "ir/ops/creation.h"
+#include "ir/accessors.h"
 
 namespace firesteel {
 namespace {
-
-/// Reads the arguments (dtype, layout, device, pin_memory) that start at `position`.
-DType dtype_option(const Call& call, int position, DType otherwise) {
-  require(!call.has(position + 1) || call.fixed(position + 1) == 0, "the layout is not strided");
-  require(!call.flag(position + 3), "the memory is pinned");
-  return call.dtype_or(position, otherwise);
-}
-
-Sizes checked_sizes(const Call& call, int position) {
-  const Sizes sizes = call.sizes(position);
-  for (const Expr& size : sizes) require(!call.assume().below(size, 0), "a size is negative");
-  return sizes;
-}
 
 /// Defines `name(sizes, ...)`, `name_like(self, ...)` and `new_name(self, sizes, ...)`.
 void define_filled(OpTable& table, std::string_view name, std::optional<double> fill) {
@@ -114,6 +102,27 @@ Tensor triangle(Call& call, int sign) {
 
 }  // namespace
 
+DType dtype_option(const Call& call, int position, DType otherwise) {
+  require(!call.has(position + 1) || call.fixed(position + 1) == 0, "the layout is not strided");
+  require(!call.flag(position + 3), "the memory is pinned");
+  return call.dtype_or(position, otherwise);
+}
+
+Sizes checked_sizes(const Call& call, int position) {
+  const Sizes sizes = call.sizes(position);
+  for (const Expr& size : sizes) require(!call.assume().below(size, 0), "a size is negative");
+  return sizes;
+}
+
+Tensor copied(Call& call, int position, DType dtype, bool non_blocking) {
+  if (!call.is_tensor(position) || call.type(position).device == call.device()) return call.operand(position, dtype);
+  const Tensor source = call.on_own_device(call.arg(position));
+  if (const std::optional<Number> known = constant_of(source.value))
+    return cast(call.constant(*known, source.dtype(), source.sizes()), dtype);
+  // Our kernels may read the result at once, so a copy to the host always waits.
+  return cast(call.transfer(source, non_blocking && !call.on_cpu()), dtype);
+}
+
 void define_creation(OpTable& table) {
   define_filled(table, "empty", 0);
   define_filled(table, "zeros", 0);
@@ -141,7 +150,7 @@ void define_creation(OpTable& table) {
       strides::preserved);
   table.define({"clone"}, [](Call& call) { return call.tensor(0); }, strides::by_format(1));
   table.define(
-      {"_to_copy"}, [](Call& call) { return call.operand(0, dtype_option(call, 1, call.type(0).dtype)); },
+      {"_to_copy"}, [](Call& call) { return copied(call, 0, dtype_option(call, 1, call.type(0).dtype), call.flag(5)); },
       strides::by_format(6));
 }
 

@@ -21,6 +21,12 @@ Sizes indices_but(const Sizes& sizes, int dim, const Expr& extent) {
   return index;
 }
 
+/// A subscript may be on the CPU while the tensor is not.
+Tensor index_tensor(Call& call, const Attribute& given) {
+  const Tensor index = call.on_own_device(given);
+  return index.value->type.device == "cpu" && !call.on_cpu() ? call.transfer(index, false) : call.tensor(given);
+}
+
 /// What `x[i, :, j]` selects.
 struct Subscript {
   Sizes sizes;
@@ -38,7 +44,7 @@ Subscript subscript(Call& call) {
   for (int dim = 0; dim < std::ssize(given); ++dim) {
     if (given[dim].is_none()) continue;
     indexed.push_back(dim);
-    shared = broadcast_sizes(shared, call.tensor(given[dim]).sizes(), call.assume());
+    shared = broadcast_sizes(shared, given[dim].as<Value*>()->type.sizes, call.assume());
   }
   require(!indexed.empty(), "there is no index");
   // The indices' dimensions stand where the indexed ones did if those are adjacent, else first.
@@ -61,7 +67,7 @@ Subscript subscript(Call& call) {
     aligned.sizes.resize(aligned.sizes.size() + others.size() - place, 1);
     aligned.strides.resize(aligned.sizes.size(), 1);
     result.index_tensors.push_back(
-        reshape(checked_index(call.tensor(given[dim]), x.sizes[dim], kSubscript), aligned.sizes));
+        reshape(checked_index(index_tensor(call, given[dim]), x.sizes[dim], kSubscript), aligned.sizes));
     result.layouts.push_back(std::move(aligned));
   }
   return result;

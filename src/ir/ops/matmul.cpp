@@ -25,6 +25,60 @@ struct Form {
   int right_rank;
 };
 
+/// On CUDA, loops of our own beat cuBLAS where one row meets weights that run along the sum, since
+/// they fuse with what comes before and after, and where a launch costs more than the product.
+bool suits_cuda_loops(const Call& call, Form form, Tensor a, Tensor b) {
+  constexpr int64_t kSmallProduct = int64_t{1} << 18;
+  const TensorType& right = call.type(form.first + 1);
+  const bool runs_along_sum = right.strides[std::max(right.rank() - 2, 0)] == 1;
+  return (a.size(1) == 1 && runs_along_sum) || (b.size(2) == 1 && call.type(form.first).strides.back() == 1) ||
+         (a.numel() * b.size(2)).hint() <= kSmallProduct;
+}
+
+/// Tensor cores need each line of a matrix to start at a multiple of 16 bytes.
+Sizes padded_strides(Sizes sizes, DType dtype) {
+  const int64_t lanes = 16 / byte_size(dtype);
+  sizes.back() = ceildiv(sizes.back(), lanes) * lanes;
+  return contiguous_strides(sizes);
+}
+
+Tensor with_aligned_lines(Call& call, int position) {
+  const TensorType& type = call.type(position);
+  const int last = type.rank() - 1;
+  const bool by_columns = type.strides[last] != 1 && type.strides[last - 1] == 1;
+  Tensor x = call.tensor(position);
+  if (divide_exactly(type.strides[by_columns ? last : last - 1] * byte_size(type.dtype), 16))
+    return restride(x, type.strides);
+  // A matrix and its transpose share one copy.
+  if (by_columns) x = transpose(x, last - 1, last);
+  Sizes strides = padded_strides(x.sizes(), type.dtype);
+  x = restride(x, strides);
+  if (!by_columns) return x;
+  std::swap(strides[last - 1], strides[last]);
+  return restride(transpose(x, last - 1, last), strides);
+}
+
+Tensor by_cublas(Call& call, Form form, Tensor a, Tensor b, const Sizes& sizes) {
+  // From here on the product takes far longer than a copy of its operands.
+  constexpr int64_t kWorthPadding = 256;
+  Attributes args = call.args_in_eager_layout();
+  TensorType type = call.type_for(a.dtype(), sizes);
+  if (std::min({a.size(1).hint(), a.size(2).hint(), b.size(2).hint()}) >= kWorthPadding) {
+    for (const int position : {form.first, form.first + 1}) args[position] = with_aligned_lines(call, position).value;
+    type.strides = padded_strides(sizes, a.dtype());
+  }
+  return call.call_library_into(call.node().op, std::move(args), std::move(type));
+}
+
+Tensor finish_product(Call& call, Form form, Tensor product) {
+  if (form.first == 0) return product;
+  product = scaled(call, product, 4);
+  // A zero beta drops the addend, NaNs and all.
+  if (call.real(3) != 0) product = product + expand(scaled(call, widen(call.tensor(0)), 3), product.sizes());
+  if (!call.has(5)) return product;
+  return call.flag(5) ? gelu(product, !call.on_cpu()) : maximum(product, 0);
+}
+
 Tensor product_op(Call& call, Form form) {
   Tensor a = call.tensor(form.first);
   Tensor b = call.tensor(form.first + 1);
@@ -41,27 +95,26 @@ Tensor product_op(Call& call, Form form) {
   require(call.assume().same(a.size(0), b.size(0)) && call.assume().same(a.size(2), b.size(1)),
           "the sizes do not fit");
 
-  const bool streams = call.on_cpu() && is_half(dtype) && is_thin(a);
-  if (is_float(dtype) && !is_tiny(a, b) && !streams && !has_own_matrix_kernels(call, dtype)) {
-    return call.call_library(call.node().op, call.args_in_eager_layout(), {call.type_for(dtype, sizes)})[0];
+  const bool streams = is_half(dtype) && is_thin(a);
+  if (is_float(dtype) && !is_tiny(a, b)) {
+    if (call.generates_cuda()) {
+      if (!suits_cuda_loops(call, form, a, b)) return by_cublas(call, form, a, b, sizes);
+    } else if (!streams && !has_own_matrix_kernels(call, dtype)) {
+      return call.call_library(call.node().op, call.args_in_eager_layout(), {call.type_for(dtype, sizes)})[0];
+    }
   }
-  Tensor result = reshape(batched_product(call, a, b), sizes);
-  if (form.first == 0) return cast(result, dtype);
-  result = scaled(call, result, 4);
-  // A zero beta drops the addend, NaNs and all.
-  if (call.real(3) != 0) result = result + expand(scaled(call, widen(call.tensor(0)), 3), sizes);
-  return cast(result, dtype);
+  return cast(finish_product(call, form, reshape(batched_product(call, a, b), sizes)), dtype);
 }
 
 }  // namespace
 
 bool has_own_matrix_kernels(const Call& call, DType dtype) {
-  if (!call.on_cpu() || compute_type(dtype) != DType::F32) return false;
+  if (call.generates_cuda() || compute_type(dtype) != DType::F32) return false;
   return dtype != DType::BF16 || !call.capabilities().bfloat16_matrix_units;
 }
 
 Tensor batched_product(Call& call, Tensor a, Tensor b) {
-  if (call.on_cpu() && compute_type(a.dtype()) == DType::F32 && !is_tiny(a, b)) {
+  if (!call.generates_cuda() && compute_type(a.dtype()) == DType::F32 && !is_tiny(a, b)) {
     return call.emit(Primitive::Matmul, {a.value, b.value}, DType::F32, {a.size(0), a.size(1), b.size(2)});
   }
   const Tensor rows = reshape(widen(a), {a.size(0), a.size(1), 1, a.size(2)});
@@ -78,7 +131,7 @@ void define_matmul(OpTable& table) {
   define({"mm"}, {0, 2, 2});
   define({"bmm"}, {0, 3, 3});
   define({"addmv"}, {1, 2, 1});
-  define({"addmm"}, {1, 2, 2});
+  define({"addmm", "_addmm_activation"}, {1, 2, 2});
   define({"baddbmm"}, {1, 3, 3});
 }
 

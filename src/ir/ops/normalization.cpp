@@ -103,6 +103,14 @@ Results batch_norm(Call& call) {
   return results;
 }
 
+/// It also returns cuDNN's workspace, and outside training no statistics.
+Results cudnn_batch_norm(Call& call) {
+  Results results = batch_norm(call);
+  if (!call.flag(5)) results[1] = results[2] = call.constant(0.0, results[1].dtype(), {0});
+  results.insert(results.begin() + 3, call.constant(0.0, DType::U8, {0}));
+  return results;
+}
+
 Results weight_norm(Call& call) {
   const Tensor direction = call.floats(0);
   Dims dims = all_dims(direction.rank());
@@ -156,6 +164,7 @@ void define_normalization(OpTable& table) {
             same_strides(call.type(0).sizes, call.type(0).strides, contiguous_strides(call.type(0).sizes));
         return contiguous ? contiguous_strides(sizes) : strides::suggested(call, sizes);
       });
+  table.define({"cudnn_batch_norm"}, cudnn_batch_norm, strides::suggested);
   table.define({"_weight_norm_interface"}, weight_norm);
 }
 

@@ -67,6 +67,14 @@ void OpTable::define_view(Names names, ViewRule rule, Decomposition decompose) {
   add(names, {.decompose = std::move(decompose), .view = std::move(rule)});
 }
 
+void OpTable::define_library(Names names, Decomposition decompose) {
+  add(names, {.decompose = std::move(decompose), .is_library = true});
+}
+
+void OpTable::define_random(Names names, Decomposition decompose, StrideRule strides) {
+  add(names, {.decompose = std::move(decompose), .strides = std::move(strides), .is_random = true});
+}
+
 const OpDef* OpTable::find(const std::string& op) const {
   const auto found = ops_.find(op);
   return found == ops_.end() ? nullptr : &found->second;
@@ -76,7 +84,7 @@ const OpTable& op_table() {
   static const OpTable kTable = [] {
     OpTable table;
     for (const auto define :
-         {define_arithmetic, define_activations, define_views, define_creation, define_movement,
+         {define_arithmetic, define_activations, define_views, define_creation, define_random, define_movement,
           define_indexing, define_reductions, define_normalization, define_pooling, define_resampling,
           define_matmul, define_convolution, define_attention}) {
       define(table);
@@ -89,7 +97,7 @@ const OpTable& op_table() {
 std::vector<TensorType> infer_types(const Node& node, const std::string& device, DType default_float,
                                     Assumptions& assume) {
   const OpDef* definition = op_table().find(node.op);
-  require(definition != nullptr, "it has no lowering");
+  require(definition != nullptr && !definition->is_library, "it has no lowering");
   Graph scratch;
   scratch.default_float = default_float;
   const auto as_input = [&](Value* operand) { return scratch.add_input(operand->type); };

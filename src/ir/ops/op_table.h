@@ -28,6 +28,10 @@ struct OpDef {
   Decomposition decompose;
   StrideRule strides;
   ViewRule view;
+  /// PyTorch has a tuned kernel for it, and its fake tensors give the result types.
+  bool is_library = false;
+  /// It takes a seed and its own number after the schema's arguments.
+  bool is_random = false;
 };
 
 namespace strides {
@@ -51,6 +55,8 @@ class OpTable {
   /// Without a decomposition, the rule's arithmetic on strides is turned into one.
   void define_view(Names names, ViewRule rule, Decomposition decompose = nullptr);
 
+  void define_library(Names names, Decomposition decompose = &Call::by_library);
+  void define_random(Names names, Decomposition decompose, StrideRule strides = strides::contiguous);
   const OpDef* find(const std::string& op) const;
   const std::unordered_map<std::string, OpDef>& all() const { return ops_; }
 
@@ -77,6 +83,7 @@ void define_arithmetic(OpTable& table);
 void define_activations(OpTable& table);
 void define_views(OpTable& table);
 void define_creation(OpTable& table);
+void define_random(OpTable& table);
 void define_movement(OpTable& table);
 void define_indexing(OpTable& table);
 void define_reductions(OpTable& table);

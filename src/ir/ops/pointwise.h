@@ -37,5 +37,6 @@ void define_pointwise(OpTable& table, OpTable::Names names, Domain domain, Funct
 /// `x` times the number at `position`, which is usually one.
 Tensor scaled(Call& call, Tensor x, int position);
 Tensor power(Tensor base, double exponent);
+Tensor gelu(Tensor x, bool by_tanh);
 
 }  // namespace firesteel

@@ -117,7 +117,13 @@ Tensor cumulative(Call& call, Combiner combiner) {
   const DType dtype = accumulated_dtype(call, 2);
   const DType running = dtype == DType::F32 && call.on_cpu() ? DType::F64 : compute_type(dtype);
   require(dtype != DType::Bool, "it is not defined for bool");
-  return cast(scan(combiner, cast(call.operand(0, dtype), running), call.dim(1, call.type(0).rank())), dtype);
+  const Tensor x = call.operand(0, dtype);
+  const int dim = call.dim(1, x.rank());
+  // A warp scans each row, so a few long rows would leave the GPU idle.
+  constexpr int64_t kLongRow = 2048;
+  if (call.generates_cuda() && x.rank() > 0 && x.size(dim).hint() > std::max(kLongRow, x.numel().hint() / kLongRow))
+    return call.call_library(call.node().op, call.args_in_eager_layout(), {call.type_for(dtype, x.sizes())})[0];
+  return cast(scan(combiner, cast(x, running), dim), dtype);
 }
 
 enum class LossReduction : uint8_t { None, Mean, Sum };

@@ -1,7 +1,7 @@
 // Views, as arithmetic on layouts, and the ops that write through them.
 #include <algorithm>
 
-#include "ir/ops/op_table.h"
+#include "ir/ops/creation.h"
 
 namespace firesteel {
 namespace {
@@ -39,8 +39,8 @@ Layout transposed(const Layout& x, int a, int b) {
 
 Layout slice(Call& call, Layout x, int first) {
   const int dim = existing_dim(call, x, first);
-  const Expr size = x.sizes[dim];
-  Assumptions& assume = call.assume();
+  Expr size = x.sizes[dim];
+Assumptions& assume = call.assume();
   const auto bound = [&](int position, const Expr& otherwise) {
     if (!call.has(position)) return otherwise;
     const Expr given = call.integer(position);
@@ -281,7 +281,7 @@ void define_views(OpTable& table) {
       },
       same_as_base);
   table.define(
-      {"copy"}, [](Call& call) { return expand(call.operand(1, call.type(0).dtype), call.type(0).sizes); },
+      {"copy"}, [](Call& call) { return expand(copied(call, 1, call.type(0).dtype, call.flag(2)), call.type(0).sizes); },
       same_as_base);
 }
 

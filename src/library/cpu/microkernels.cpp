@@ -93,7 +93,10 @@ void multiply_panel(const PanelProduct& product) {
 }
 
 void multiply(const PanelProduct& product) {
-  product.is_pairs ? multiply_panel<kLanes == 16>(product) : multiply_panel<false>(product);
+  if constexpr (kLanes == 16) {
+    if (product.is_pairs) return multiply_panel<true>(product);
+  }
+  multiply_panel<false>(product);
 }
 
 template <int kThin, int kStreams, class T>

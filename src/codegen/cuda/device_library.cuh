@@ -1,0 +1,264 @@
+// What generated kernels call. It is compiled with each batch of them, and includes no header, since
+// a header would take longer to compile than they do.
+
+typedef unsigned char u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef short i16;
+typedef unsigned u32;
+typedef int i32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define INLINE __device__ __forceinline__
+
+template <class To, class From>
+INLINE To bits_as(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+INLINE float from_bf16(u16 x) { return bits_as<float>(u32(x) << 16); }
+
+#ifdef __CUDA_ARCH__
+INLINE float from_f16(u16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+  return y;
+}
+
+INLINE u16 to_f16(float x) {
+  u16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+#endif
+
+INLINE u16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  u16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+#else
+  const u32 bits = bits_as<u32>(x);
+  return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+template <class T>
+INLINE T larger(T a, T b) {
+  return b > a || b != b ? b : a;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+  return b < a || b != b ? b : a;
+}
+
+#if __CUDA_ARCH__ >= 800
+INLINE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE float smaller(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+// A kernel may start while the one before it still runs. Until it has waited, it may read only
+// buffers that no step of its program writes.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+INLINE bool check(bool holds, bool applies) {
+  if (applies && !holds) __assertfail("an index is out of range, or another check failed", "firesteel", 0, "", 1);
+  return holds;
+}
+
+template <class T>
+INLINE T floor_divide(T a, T b) {
+  return b == 0 ? a : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// Lanes that are masked off may hold any divisor.
+template <class T>
+INLINE T quotient(T a, T b) {
+  return b == 0 ? a : T(-1) < 0 && b == T(-1) ? T(0 - u64(a)) : T(a / b);
+}
+
+template <class T>
+INLINE T rest(T a, T b) {
+  return b == 0 || (T(-1) < 0 && b == T(-1)) ? T(0) : T(a % b);
+}
+
+template <class T>
+INLINE T shift_left(T a, T count) {
+  return u64(count) < 8 * sizeof(T) ? T(u64(a) << count) : T(0);
+}
+
+template <class T>
+INLINE T shift_right(T a, T count) {
+  return u64(count) < 8 * sizeof(T) ? T(a >> count) : T(a < 0 ? -1 : 0);
+}
+
+template <int kBytes>
+struct alignas(kBytes) Words {
+  u32 words[kBytes / 4];
+};
+template <>
+struct Words<2> {
+  u16 word;
+};
+template <>
+struct Words<1> {
+  u8 word;
+};
+
+template <class T, int kLanes>
+using Chunk = Words<(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16)>;
+
+/// Reads the lanes in [first, end), at once if that is all of them and the address allows it.
+template <bool kIsAligned, class T, int kLanes, class Index>
+INLINE void load(T (&lanes)[kLanes], const T* from, Index first, Index end) {
+  typedef Chunk<T, kLanes> Whole;
+  if (first <= 0 && end >= kLanes && (kIsAligned || u64(from) % sizeof(Whole) == 0)) {
+    Whole chunks[sizeof(lanes) / sizeof(Whole)];
+#pragma unroll
+    for (int k = 0; k < sizeof(lanes) / sizeof(Whole); ++k) chunks[k] = reinterpret_cast<const Whole*>(from)[k];
+    memcpy(lanes, chunks, sizeof(lanes));
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane >= first && lane < end ? from[lane] : T();
+  }
+}
+
+template <bool kIsAligned, class T, int kLanes, class Index>
+INLINE void store(T* to, const T (&lanes)[kLanes], Index first, Index end) {
+  typedef Chunk<T, kLanes> Whole;
+  if (first <= 0 && end >= kLanes && (kIsAligned || u64(to) % sizeof(Whole) == 0)) {
+    Whole chunks[sizeof(lanes) / sizeof(Whole)];
+    memcpy(chunks, lanes, sizeof(lanes));
+#pragma unroll
+    for (int k = 0; k < sizeof(lanes) / sizeof(Whole); ++k) reinterpret_cast<Whole*>(to)[k] = chunks[k];
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane >= first && lane < end) to[lane] = lanes[lane];
+    }
+  }
+}
+
+/// A value and its position, for reductions that report the first extreme.
+template <class T>
+struct Found {
+  T value;
+  i64 position;
+};
+
+template <bool kLargest, class T>
+INLINE Found<T> more_extreme(Found<T> a, Found<T> b) {
+  const bool a_is_nan = a.value != a.value;
+  const bool b_is_nan = b.value != b.value;
+  if (a.value == b.value || (a_is_nan && b_is_nan)) return b.position < a.position ? b : a;
+  return b_is_nan || (kLargest ? b.value > a.value : b.value < a.value) ? b : a;
+}
+
+/// The `value` of another thread of the warp.
+template <class T>
+INLINE T from_thread(T value, int thread) {
+  u32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (u32& word : words) word = __shfl_sync(0xFFFFFFFF, word, thread);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+/// Combines the values of the threads whose indices differ only in the bits of `kThreads << kFirstBit`.
+/// Every thread of the block calls it. Those that set `wanted` get the result.
+template <int kFirstBit, int kThreads, class T, int kLanes, class Combine>
+INLINE void combine_threads(T (&values)[kLanes], void* exchange, bool wanted, Combine combine) {
+  constexpr int kLow = 1 << kFirstBit;
+  constexpr int kHigh = kThreads << kFirstBit;
+  const int thread = threadIdx.x;
+#pragma unroll
+  for (int bit = kLow; bit < kHigh && bit < 32; bit *= 2) {
+#pragma unroll
+    for (T& value : values) value = combine(value, from_thread(value, thread ^ bit));
+  }
+  if constexpr (kThreads > 1 && kHigh > 32) {
+    constexpr int kStep = kLow > 32 ? kLow : 32;
+    T* parts = static_cast<T*>(exchange);
+    const int own = (thread / kStep * kLow + thread % kLow) * kLanes;
+    const int first = (thread / kHigh * (kHigh / kStep) * kLow + thread % kLow) * kLanes;
+    __syncthreads();
+    if (thread % kStep < kLow) {
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) parts[own + lane] = values[lane];
+    }
+    __syncthreads();
+    if (wanted) {
+#pragma unroll
+      for (int part = 0; part < kHigh / kStep; ++part) {
+#pragma unroll
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const T other = parts[first + part * kLow * kLanes + lane];
+          values[lane] = part == 0 ? other : combine(values[lane], other);
+        }
+      }
+    }
+  }
+}
+
+/// Turns the values of `kThreads` adjacent threads into running totals that start from `carry`.
+template <int kThreads, class T, int kLanes, class Combine>
+INLINE void scan_threads(T (&values)[kLanes], T (&carry)[kLanes], Combine combine) {
+  const int thread = threadIdx.x;
+#pragma unroll
+  for (int lane = 0; lane < kLanes; ++lane) {
+#pragma unroll
+    for (int back = 1; back < kThreads; back *= 2) {
+      const T earlier = from_thread(values[lane], thread - back);
+      if (thread % kThreads >= back) values[lane] = combine(earlier, values[lane]);
+    }
+    values[lane] = combine(carry[lane], values[lane]);
+    carry[lane] = kThreads == 1 ? values[lane] : from_thread(values[lane], thread | (kThreads - 1));
+  }
+}
+
+/// For any type and any update, by swapping the word that holds the element.
+template <class T, class Update>
+INLINE void update_atomically(T* element, Update update) {
+  constexpr int kBytes = sizeof(T) == 8 ? 8 : 4;
+  const int shift = u64(element) % kBytes * 8;
+  const u64 mask = ~u64(0) >> (64 - 8 * sizeof(T)) << shift;
+  void* word = reinterpret_cast<char*>(element) - shift / 8;
+  for (u64 seen = 0;;) {
+    const T updated = update(bits_as<T>(seen >> shift));
+    u64 bits = 0;
+    memcpy(&bits, &updated, sizeof(T));
+    const u64 wanted = (seen & ~mask) | bits << shift;
+    const u64 found = kBytes == 8 ? atomicCAS(static_cast<u64*>(word), seen, wanted)
+                                  : atomicCAS(static_cast<u32*>(word), u32(seen), u32(wanted));
+    if (found == seen) return;
+    seen = found;
+  }
+}

@@ -1,0 +1,49 @@
+// What a target provides, and the compilation of kernels that all targets share.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "schedule/loop_ir.h"
+
+namespace firesteel {
+
+struct NamedKernel {
+  const Kernel* kernel;
+  std::string name;
+};
+
+/// The name holds a hash of the kernel's text, so equal names mean equal code.
+NamedKernel named(const Kernel& kernel);
+
+struct LoadedKernel {
+  virtual ~LoadedKernel() = default;
+
+  std::shared_ptr<void> code;  // is unloaded when the last kernel in it goes
+};
+
+class Generator {
+ public:
+  virtual ~Generator() = default;
+
+  /// All that the code depends on, other than the kernel and this build.
+  virtual std::string identity() const = 0;
+  /// Loaded code serves only the place that it was loaded for, such as one GPU.
+  virtual int place() const { return 0; }
+  /// Gives one object file. Several threads may call this at once.
+  virtual std::string compile(std::span<const NamedKernel> kernels) const = 0;
+  virtual std::shared_ptr<void> load(const std::string& object) const = 0;
+  virtual std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel, std::shared_ptr<void> code) const = 0;
+  /// The generated code, for people to read.
+  virtual std::string listing(const NamedKernel& kernel) const = 0;
+};
+
+struct CompiledKernels {
+  std::vector<std::shared_ptr<const LoadedKernel>> kernels;
+  int64_t newly_compiled = 0;
+};
+
+/// Compiles, on up to `threads` threads, those kernels that no live program has compiled yet.
+CompiledKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels, int64_t threads);
+
+}  // namespace firesteel

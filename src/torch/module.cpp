@@ -1,8 +1,0 @@
-#include "support/errors.h"
-#include "torch/python.h"
-
-PYBIND11_MODULE(_core, module) {
-  pybind11::register_local_exception<firesteel::CompileError>(module, "CompileError", PyExc_RuntimeError);
-  firesteel::bind_trace(module);
-  firesteel::bind_compiled_graph(module);
-}

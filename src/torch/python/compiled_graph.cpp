@@ -1,0 +1,138 @@
+// The callable that Dynamo gets, and what it tells about its programs.
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "support/text.h"
+#include "torch/run/host.h"
+#include "torch/python/python.h"
+#include "torch/run/variant.h"
+
+namespace firesteel {
+namespace {
+
+/// Picks the variant that suits a call, and has one built if none does. Its state changes only
+/// under the GIL.
+class CompiledGraph {
+ public:
+  /// `build(args)` gives a variant, and what turns its outputs into those of Dynamo's graph, or None.
+  CompiledGraph(py::function build, py::function eager)
+      : build_(std::move(build)), eager_(std::move(eager)) {}
+
+  py::object call(const py::args& objects) {
+    // A mode or a transform that is active now must see every op.
+    if (c10::impl::dispatch_mode_enabled() ||
+        c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode))
+      return eager_(*objects);
+    std::vector<Argument> args = to_arguments(objects);
+    c10::SmallVector<int64_t, 16> sizes;
+    const auto suits = [&](const Entry& entry) {
+      args.resize(objects.size());
+      args.insert(args.end(), entry.variant->captured().begin(), entry.variant->captured().end());
+      sizes.resize(entry.variant->size_count());
+      return entry.variant->matches(args, sizes);
+    };
+    const auto found = std::ranges::find_if(entries_, suits);
+    if (found != entries_.end()) {
+      std::rotate(entries_.begin(), found, found + 1);
+    } else {
+      add_entry(objects);
+      TORCH_INTERNAL_ASSERT(suits(entries_.front()),
+                            "Firesteel compiled a graph for other arguments than it was given");
+    }
+    const Entry entry = entries_.front();
+    if (entry.variant->executable() == nullptr) return eager_(*objects);
+
+    std::vector<Variant::Returned> returned;
+    {
+      const py::gil_scoped_release unlocked;
+      returned = entry.variant->run(args, sizes);
+    }
+    py::tuple outputs(returned.size());
+    for (size_t k = 0; k < returned.size(); ++k)
+      outputs[k] = std::visit([](auto& value) { return py::cast(std::move(value)); }, returned[k]);
+    return entry.complete.is_none() ? outputs : entry.complete(outputs);
+  }
+
+ private:
+  struct Entry {
+    std::shared_ptr<Variant> variant;
+    py::object complete;
+  };
+
+  void add_entry(const py::args& objects) {
+    // Bounds the memory of a graph that is traced anew for each value of something.
+    constexpr size_t kMaxVariants = 128;
+    auto [variant, complete] = build_(objects).cast<std::pair<std::shared_ptr<Variant>, py::object>>();
+    entries_.insert(entries_.begin(), {std::move(variant), std::move(complete)});
+    if (entries_.size() > kMaxVariants) entries_.pop_back();
+  }
+
+  py::function build_;
+  py::function eager_;
+  std::vector<Entry> entries_;  // the last used first
+};
+
+/// (kind, name, detail, [(op, source line or None)]) for each step.
+py::list describe_steps(const Program& program) {
+  py::list steps;
+  for (const Step& step : program.steps) {
+    py::list origins;
+    for (const Origin& origin : step.origins)
+      origins.append(py::make_tuple(origin.op, std::const_pointer_cast<SourceLine>(origin.source)));
+    const auto add = [&](const char* kind, const std::string& detail) {
+      steps.append(py::make_tuple(kind, name_of(step), detail, origins));
+    };
+    if (const auto* launch = std::get_if<Launch>(&step.action)) {
+      add("kernel", program.kernel_texts[launch->kernel]);
+    } else if (const auto* contraction = std::get_if<Contraction>(&step.action)) {
+      add("contraction", program.kernel_texts[contraction->epilogue.kernel]);
+    } else {
+      const std::string& reason = std::get<DispatcherCall>(step.action).fallback_reason;
+      add(reason.empty() ? "library" : "fallback", reason);
+    }
+  }
+  return steps;
+}
+
+}  // namespace
+
+std::vector<Argument> to_arguments(const py::tuple& args) {
+  std::vector<Argument> converted;
+  converted.reserve(args.size());
+  for (const py::handle arg : args) {
+    PyObject* object = arg.ptr();
+    int overflows = 0;
+    if (THPVariable_Check(object)) {
+      converted.emplace_back(THPVariable_Unpack(object));
+    } else if (PyFloat_CheckExact(object)) {
+      converted.emplace_back(PyFloat_AS_DOUBLE(object));
+    } else if (const int64_t integer =
+                   PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflows) : 0;
+               PyLong_CheckExact(object) && overflows == 0) {
+      converted.emplace_back(integer);
+    } else {
+      converted.emplace_back(static_cast<const void*>(object));
+    }
+  }
+  return converted;
+}
+
+void bind_compiled_graph(py::module_& module) {
+  py::class_<Variant, std::shared_ptr<Variant>>(module, "Variant")
+      .def("steps", [](const Variant& self) { return describe_steps(self.executable()->program()); })
+      .def("kernels_compiled", [](const Variant& self) { return self.executable()->kernels_compiled(); })
+      .def("cuda_graphs", [](const Variant& self) { return self.executable()->cuda_graphs(); })
+      .def("listings", [](const Variant& self) { return self.executable()->listings(); })
+      .def("times", [](const Variant& self) {
+        py::dict times;
+        for (const StageTime& time : self.times()) times[py::str(time.stage)] = time.seconds;
+        return times;
+      });
+  py::class_<CompiledGraph>(module, "CompiledGraph")
+      .def(py::init<py::function, py::function>())
+      .def("__call__", torch::wrap_pybind_function(
+                           [](CompiledGraph& self, const py::args& args) { return self.call(args); }));
+}
+
+}  // namespace firesteel

@@ -1,0 +1,64 @@
+// Captures a segment of a program as CUDA graphs, and replays them.
+//
+// A graph has its addresses and sizes baked in, so there is one for each set of them that comes
+// twice. Results are allocated outside it on every call, and so stay valid. Only temporaries lie in
+// its pool, which all graphs of a stream share. Capturing runs nothing, so no effect is repeated.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "torch/run/frame.h"
+
+namespace firesteel {
+
+/// The private pools of PyTorch's allocator. Their C++ interface needs CUDA's headers.
+struct PoolFunctions {
+  using Id = std::pair<uint64_t, uint64_t>;
+
+  std::function<Id()> create;
+  /// Until `end`, this thread allocates from the pool. Each `begin` needs a `release` in the end.
+  std::function<void(int device, Id)> begin;
+  std::function<void(int device, Id)> end;
+  std::function<void(int device, Id)> release;
+};
+PoolFunctions& pool_functions();
+
+class SegmentGraphs {
+ public:
+  SegmentGraphs(const Segment& segment, c10::Device device);
+  SegmentGraphs(const SegmentGraphs&) = delete;
+  SegmentGraphs& operator=(const SegmentGraphs&) = delete;
+  ~SegmentGraphs();
+
+  const Segment& segment() const { return segment_; }
+  int64_t count() const;
+  /// Gives false if the caller should run the steps itself.
+  bool replay(Frame& frame);
+
+ private:
+  struct Capture;
+  using Key = std::vector<int64_t>;
+  struct HashKey {
+    size_t operator()(const Key& key) const;
+  };
+
+  void stage_what_moves(const Frame& frame);
+  Key key_for(const Frame& frame, void* stream) const;
+  bool make_room();
+  std::unique_ptr<Capture> capture(const Frame& frame, void* stream) const;
+
+  const Segment& segment_;
+  c10::Device device_;
+  mutable std::mutex mutex_;
+  std::vector<void*> last_addresses_;
+  std::vector<bool> is_staged_;  // for each buffer of the boundary
+  std::unordered_set<size_t> sighted_;
+  std::unordered_map<Key, std::unique_ptr<Capture>, HashKey> captures_;
+  int64_t calls_ = 0;
+  bool has_failed_ = false;
+};
+
+}  // namespace firesteel

@@ -1,0 +1,88 @@
+// Calls library ops and fallbacks through PyTorch's dispatcher.
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "torch/conversions.h"
+#include "torch/run/frame.h"
+#include "torch/run/host.h"
+
+namespace firesteel {
+
+  at::Tensor Frame::tensor_of(const View& view) const {
+    const at::Tensor& whole = tensors_[view.buffer];
+const c10::DimVector sizes = values(view.sizes);
+    const c10::DimVector strides = values(view.strides);
+    if (view.offset == 0 && whole.sizes() == c10::IntArrayRef(sizes) &&
+        whole.strides() == c10::IntArrayRef(strides))
+      return whole;
+    // Made directly, since an input that stands for overlapping arguments is not itself that large.
+    at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+        c10::TensorImpl::VIEW, c10::Storage(whole.storage()), whole.key_set(), whole.dtype());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides,
+                                                        whole.storage_offset() + value(view.offset));
+    return tensor;
+  }
+
+  void Frame::run_call(const c10::OperatorHandle& op, const Step& step) {
+    const auto& call = std::get<DispatcherCall>(step.action);
+    // Autograd and autocast have done their part in the trace.
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const c10::FunctionSchema& schema = op.schema();
+    torch::jit::Stack stack;
+    stack.reserve(call.args.size());
+    auto operand = call.operands.begin();
+    for (const Attribute& arg : call.args)
+      stack.push_back(to_ivalue(arg, schema.arguments()[stack.size()].type(), sizes_,
+                                [&] { return tensor_of(*operand++); }));
+    op.callBoxed(stack);
+
+    std::vector<at::Tensor> returned;
+    for (size_t k = 0; k < stack.size(); ++k) {
+      if (is_written(schema.returns()[k])) continue;
+      for_each_leaf(stack[k], [&](const c10::IValue& leaf) {
+        if (leaf.isTensor() || leaf.isNone()) returned.push_back(leaf.isTensor() ? leaf.toTensor() : at::Tensor());
+      });
+    }
+    stack.clear();
+    if (returned.size() != call.results.size())
+std::erase_if(returned, [](const at::Tensor& tensor) { return !tensor.defined(); });
+TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", returned.size(),
+                " tensors, but its fake implementation ", call.results.size());
+    for (size_t k = 0; k < returned.size(); ++k) {
+      const bool is_used = std::ranges::count(step.release_after, call.results[k]) == 0;
+      if (is_used) adopt(call, call.results[k], std::move(returned[k]));
+    }
+  }
+
+  /// A prediction of strides can be wrong, and a result can share memory that we must not write.
+  void Frame::adopt(const DispatcherCall& call, int buffer, at::Tensor result) {
+    const TensorType& type = program().buffers[buffer].type;
+    const c10::DimVector sizes = values(type.sizes);
+    const c10::DimVector strides = values(type.strides);
+    if (!result.defined() || (result.numel() == 0 && value(type.numel()) == 0))
+      return allocate(buffer);
+    TORCH_CHECK(
+        result.sizes() == c10::IntArrayRef(sizes) && result.scalar_type() == to_scalar_type(type.dtype),
+        call.op, " returned ", result.scalar_type(), result.sizes(), ", but its fake implementation ",
+        to_scalar_type(type.dtype), c10::IntArrayRef(sizes));
+    bool usable =
+        result.use_count() == 1 && result.storage().use_count() == 1 && !result.is_conj() && !result.is_neg() &&
+ result.device() == executable_.device_of(buffer) && is_aligned(result);
+    for (size_t dim = 0; dim < sizes.size(); ++dim)
+      usable = usable && (sizes[dim] == 1 || result.strides()[dim] == strides[dim]);
+    if (usable) {
+      if (result.strides() != c10::IntArrayRef(strides))
+        result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+      return hold(buffer, std::move(result));
+    }
+    allocate(buffer);
+    // Along a stride of zero all elements are one, and a copy may write it only once.
+    at::Tensor target = tensors_[buffer];
+    for (int64_t dim = 0; dim < target.dim(); ++dim) {
+      if (strides[dim] == 0 && sizes[dim] > 1)
+        std::tie(target, result) = std::pair(target.narrow(dim, 0, 1), result.narrow(dim, 0, 1));
+    }
+    target.copy_(result);
+  }
+
+}  // namespace firesteel

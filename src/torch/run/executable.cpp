@@ -1,0 +1,108 @@
+#include "torch/run/executable.h"
+
+#include <thread>
+
+#include "codegen/cpu/jit.h"
+#include "codegen/cuda/compiler.h"
+#include "support/scratch.h"
+#include "torch/conversions.h"
+#include "torch/run/cuda_graphs.h"
+#include "torch/run/frame.h"
+#include "torch/run/host.h"
+
+namespace firesteel {
+namespace {
+
+std::unique_ptr<Generator> generator_for(c10::Device device, Target target) {
+  if (target == Target::Cpu) return std::make_unique<cpu::Jit>(host_isa());
+  return std::make_unique<cuda::Compiler>(std::max<int>(device.index(), 0));
+}
+
+/// NVRTC is slow enough to deserve every core, whatever PyTorch's own threads are set to.
+int64_t compile_threads(Target target) {
+  constexpr int64_t kMost = 16;
+  return target == Target::Cpu ? host_machine().threads.size() : std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMost);
+}
+
+}  // namespace
+
+Executable::Executable(Program program, const Settings& settings) : program_(std::move(program)) {
+  for (const Buffer& buffer : program_.buffers) devices_.emplace_back(buffer.type.device);
+  for (const Step& step : program_.steps) {
+    const auto* call = std::get_if<DispatcherCall>(&step.action);
+    prepared_.push_back({c10::Device(step.device), call ? std::optional(find_op(call->op)) : std::nullopt});
+  }
+  for (const auto& [device, used] : kernel_uses()) {
+    std::vector<NamedKernel> kernels;
+    for (const int kernel : used) kernels.push_back(named(program_.kernels[kernel]));
+    const c10::DeviceGuard on_device(device);
+    const Target target = kernels[0].kernel->target;
+    const CompiledKernels compiled = compile_kernels(*generator_for(device, target), kernels, compile_threads(target));
+    kernels_compiled_ += compiled.newly_compiled;
+    kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
+    auto& table = kernels_[device.index() + 1];
+    table.resize(program_.kernels.size());
+    for (size_t k = 0; k < used.size(); ++k) table[used[k]] = compiled.kernels[k];
+  }
+  for (const Segment& segment : program_.segments) {
+    if (settings.cuda_graphs) segments_.push_back(std::make_unique<SegmentGraphs>(segment, prepared_[segment.begin].device));
+  }
+}
+
+Executable::~Executable() { Arena::trim(); }
+
+Executable::Uses Executable::kernel_uses() const {
+  Uses uses;
+  for (size_t position = 0; position < program_.steps.size(); ++position) {
+    const auto& action = program_.steps[position].action;
+    const auto* contraction = std::get_if<Contraction>(&action);
+    const Launch* launch = contraction ? &contraction->epilogue : std::get_if<Launch>(&action);
+    if (launch == nullptr) continue;
+    auto entry = std::ranges::find(uses, prepared_[position].device, &Uses::value_type::first);
+    if (entry == uses.end()) entry = uses.insert(entry, {prepared_[position].device, {}});
+    entry->second.push_back(launch->kernel);
+  }
+  for (auto& [device, kernels] : uses) {
+    std::ranges::sort(kernels);
+    kernels.erase(std::ranges::unique(kernels).begin(), kernels.end());
+  }
+  return uses;
+}
+
+std::vector<std::string> Executable::listings() const {
+  std::vector<std::string> texts;
+  for (const auto& [device, used] : kernel_uses()) {
+    const std::unique_ptr<Generator> generator = generator_for(device, program_.kernels[used[0]].target);
+    for (const int kernel : used) texts.push_back(generator->listing(named(program_.kernels[kernel])));
+  }
+  return texts;
+}
+
+int64_t Executable::cuda_graphs() const {
+  int64_t count = 0;
+  for (const auto& segment : segments_) count += segment->count();
+  return count;
+}
+
+std::vector<at::Tensor> Executable::run(std::vector<at::Tensor> inputs, std::span<int64_t> sizes) const {
+  c10::SmallVector<int64_t, 16> offsets{0};
+  for (const Sizes& slot : program_.slots) {
+    int64_t bytes = 0;
+    for (const Expr& size : slot) bytes = std::max(bytes, size.evaluate(sizes));
+    offsets.push_back(offsets.back() + round_up(bytes, kCacheLine));
+  }
+  const Arena arena(offsets.pop_back_val());
+  c10::SmallVector<std::byte*, 16> slots;
+  for (const int64_t offset : offsets) slots.push_back(arena.data() + offset);
+
+  Frame frame(*this, std::move(inputs), sizes, slots);
+  size_t next = 0;
+  for (const auto& graphs : segments_) {
+    frame.run(next, graphs->segment().begin);
+    next = graphs->replay(frame) ? graphs->segment().end : graphs->segment().begin;
+  }
+  frame.run(next, program_.steps.size());
+  return frame.take_results();
+}
+
+}  // namespace firesteel

@@ -1,0 +1,60 @@
+// A program with its compiled kernels. It runs all in one call.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "codegen/generator.h"
+#include "schedule/program.h"
+
+namespace firesteel {
+
+class SegmentGraphs;
+
+struct Settings {
+  bool cuda_graphs = true;
+};
+
+class Executable {
+ public:
+  /// What is looked up once for a step.
+  struct Prepared {
+    c10::Device device;
+    std::optional<c10::OperatorHandle> op;
+  };
+
+  /// Compiles the program's kernels.
+  Executable(Program program, const Settings& settings);
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+  ~Executable();
+
+  /// Any number of threads may call this at once. `sizes` has the symbols' values and two words more.
+  std::vector<at::Tensor> run(std::vector<at::Tensor> inputs, std::span<int64_t> sizes) const;
+
+  const Program& program() const { return program_; }
+  const Prepared& prepared(size_t step) const { return prepared_[step]; }
+  c10::Device device_of(int buffer) const { return devices_[buffer]; }
+  const LoadedKernel& kernel(const Launch& launch, c10::Device device) const {
+    return *kernels_[device.index() + 1][launch.kernel];
+  }
+
+  int64_t kernels_compiled() const { return kernels_compiled_; }
+  int64_t cuda_graphs() const;
+  /// The generated code of each kernel.
+  std::vector<std::string> listings() const;
+
+ private:
+  /// The kernels that run on each device.
+  using Uses = std::vector<std::pair<c10::Device, std::vector<int>>>;
+  Uses kernel_uses() const;
+
+  Program program_;
+  std::vector<Prepared> prepared_;
+  std::vector<c10::Device> devices_;
+  std::vector<std::vector<std::shared_ptr<const LoadedKernel>>> kernels_;  // for the CPU, then for each GPU
+  int64_t kernels_compiled_ = 0;
+  std::vector<std::unique_ptr<SegmentGraphs>> segments_;
+};
+
+}  // namespace firesteel

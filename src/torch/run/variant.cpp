@@ -1,0 +1,68 @@
+#include "torch/run/variant.h"
+
+#include <chrono>
+
+#include "passes/passes.h"
+#include "torch/conversions.h"
+#include "torch/run/host.h"
+
+namespace firesteel {
+
+Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
+    : signature_(traced.signature),
+      captured_(traced.captured),
+      input_arguments_(traced.input_arguments),
+      outputs_(traced.outputs) {
+  if (!settings) return;
+  auto last = std::chrono::steady_clock::now();
+  const auto lap = [&](std::string_view stage) {
+    const auto now = std::chrono::steady_clock::now();
+    auto entry = std::ranges::find(times_, stage, &StageTime::stage);
+    if (entry == times_.end()) entry = times_.insert(entry, {std::string(stage), 0});
+    entry->seconds += std::chrono::duration<double>(now - std::exchange(last, now)).count();
+  };
+  PassContext context{*traced.assume, host_capabilities()};
+  run_passes(traced.graph, context, [&](const Pass& pass, const Graph&) { lap(pass.name); });
+  signature_.guards = traced.assume->guards();
+  Program program = schedule(traced.graph, context.capabilities);
+  lap("schedule");
+  executable_ = std::make_unique<Executable>(std::move(program), *settings);
+  lap("generate code");
+}
+
+size_t Variant::size_count() const { return signature_.symbols().size() + 2; }
+
+std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> sizes) const {
+  const auto tensor_at = [&](int position) -> const at::Tensor& {
+    return std::get<at::Tensor>(args[position]);
+  };
+  for (const int position : signature_.mutated) {
+    // Asking for mutable data ends any copy-on-write sharing.
+    tensor_at(position).mutable_data_ptr();
+    tensor_at(position).unsafeGetTensorImpl()->bump_version();
+  }
+  std::vector<at::Tensor> inputs;
+inputs.reserve(executable_->program().buffers.size());
+for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
+  const std::vector<at::Tensor> results = executable_->run(std::move(inputs), sizes);
+
+  std::vector<Returned> returned;
+  returned.reserve(outputs_.size());
+  for (const OutputRecipe& recipe : outputs_) {
+    using enum OutputRecipe::Source;
+    if (recipe.source == Integer) returned.emplace_back(recipe.value.evaluate(sizes));
+    if (recipe.source == Condition) returned.emplace_back(recipe.value.evaluate(sizes) != 0);
+    if (recipe.source == EarlierOutput) returned.push_back(returned[recipe.position]);
+    if (recipe.source != Argument && recipe.source != Result) continue;
+    at::Tensor tensor = recipe.source == Result ? results[recipe.position] : tensor_at(recipe.position);
+    if (recipe.detaches && tensor.requires_grad()) tensor = tensor.detach();
+    if (const std::optional<Layout>& view = recipe.view) {
+      tensor = tensor.as_strided(evaluate(view->sizes, sizes), evaluate(view->strides, sizes),
+                                 tensor.storage_offset() + view->offset.evaluate(sizes));
+    }
+    returned.emplace_back(std::move(tensor));
+  }
+  return returned;
+}
+
+}  // namespace firesteel

@@ -1,0 +1,39 @@
+// One compiled form of a Dynamo graph, for the calls that meet its signature.
+#pragma once
+
+#include "torch/run/executable.h"
+#include "torch/trace/trace.h"
+
+namespace firesteel {
+
+struct StageTime {
+  std::string stage;
+  double seconds;
+};
+
+class Variant {
+ public:
+  using Returned = std::variant<at::Tensor, int64_t, bool>;
+
+  /// Without settings, the variant only recognises the calls for which tracing failed.
+  Variant(TracedGraph& traced, const std::optional<Settings>& settings);
+
+  const std::vector<at::Tensor>& captured() const { return captured_; }
+  size_t size_count() const;
+  /// `args` ends with the captured tensors.
+  bool matches(Arguments args, std::span<int64_t> sizes) const { return signature_.matches(args, sizes); }
+  std::vector<Returned> run(Arguments args, std::span<int64_t> sizes) const;
+
+  const Executable* executable() const { return executable_.get(); }
+  const std::vector<StageTime>& times() const { return times_; }
+
+ private:
+  Signature signature_;
+  std::vector<at::Tensor> captured_;
+  std::vector<int> input_arguments_;
+  std::vector<OutputRecipe> outputs_;
+  std::unique_ptr<Executable> executable_;
+  std::vector<StageTime> times_;
+};
+
+}  // namespace firesteel

@@ -1,0 +1,81 @@
+#include "torch/trace/interception.h"
+
+#include <mutex>
+#include <unordered_map>
+
+namespace firesteel {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+thread_local OpRecorder* current_recorder = nullptr;
+
+/// PyTorch's own C++ FakeTensor, and other libraries, use this key too. Their calls pass through.
+class Interceptor final : public c10::OperatorKernel {
+ public:
+  explicit Interceptor(const c10::OperatorHandle& op) {
+    if (op.hasComputedKernelForDispatchKey(DispatchKey::Fake) &&
+        !op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough()) {
+      previous_ = op.getComputedKernelForDispatchKey(DispatchKey::Fake);
+    }
+  }
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
+    if (current_recorder != nullptr) return current_recorder->record(op, *stack);
+    if (previous_) return previous_->callBoxed(op, keys, stack);
+    op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Fake), stack);
+  }
+
+ private:
+  std::optional<c10::SafeKernelFunction> previous_;
+};
+
+/// Registering over another kernel is meant, so the warning about it is dropped.
+class Silence final : public c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+/// A key has one fallback, and it may be taken, so each op gets a kernel of its own.
+void intercept_new_ops() {
+  static std::mutex mutex;
+  // Never freed: the dispatcher may be gone first when the process ends.
+  static auto* registered = new std::unordered_map<c10::OperatorName, c10::RegistrationHandleRAII>();
+  const std::scoped_lock lock(mutex);
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (registered->contains(name)) continue;
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op) continue;
+    auto kernel = c10::KernelFunction::makeFromBoxedKernel(
+        c10::BoxedKernel::makeFromFunctor(std::make_unique<Interceptor>(*op)));
+    registered->emplace(name, dispatcher.registerImpl(name, DispatchKey::Fake, std::move(kernel),
+                                                      std::nullopt, nullptr, "firesteel"));
+  }
+}
+
+c10::impl::LocalDispatchKeySet keys_for(const OpRecorder* recorder) {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  if (recorder == nullptr) {
+    keys.included_ = c10::default_included_set;
+    keys.excluded_ = c10::default_excluded_set;
+  } else {
+    // In the thread's own set, the key also catches ops that take no tensor.
+    keys.included_ = keys.included_.add(DispatchKey::Fake);
+    keys.excluded_ = keys.excluded_.remove(DispatchKey::Fake);
+  }
+  return keys;
+}
+
+}  // namespace
+
+Interception::Interception(OpRecorder* recorder) : outer_(current_recorder), keys_(keys_for(recorder)) {
+  if (recorder != nullptr) intercept_new_ops();
+  current_recorder = recorder;
+}
+
+Interception::~Interception() { current_recorder = outer_; }
+
+}  // namespace firesteel

@@ -1,0 +1,206 @@
+#include "torch/trace/trace.h"
+
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/InferenceMode.h>
+
+#include "torch/conversions.h"
+#include "torch/run/host.h"
+
+namespace firesteel {
+namespace {
+
+const TraceStorage* root_of(const TraceStorage* storage) {
+  return storage->alias_of ? root_of(storage->alias_of.get()) : storage;
+}
+
+const TraceTensor* trace_tensor_in(const Trace::Traced& traced) {
+  const auto* tensor = std::get_if<at::Tensor>(&traced);
+  return tensor ? TraceTensor::of(*tensor) : nullptr;
+}
+
+}  // namespace
+
+Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps)
+    : args_(std::move(args)),
+      caller_count_(args_.size()),
+      traced_{Signature(args_, dynamism)},
+      memory_(traced_.graph, traced_.assume),
+      recorder_(traced_.graph, memory_, *traced_.assume, *this),
+      stand_ins_(args_.size()) {
+  traced_.signature.overlaps = std::move(overlaps);
+  traced_.graph.symbols = traced_.signature.symbols();
+  traced_.graph.default_float = to_dtype(c10::get_default_dtype_as_scalartype());
+}
+
+at::Tensor Trace::add_input(int position, const Layout& layout) {
+  const auto& real = std::get<at::Tensor>(args_[position]);
+  require(is_plain(real), "an input is a tensor subclass, or is not a plain dense tensor");
+  require(real.is_cpu() || real.is_cuda(), "there is no code generator for the device ", real.device());
+  if (!is_aligned(real)) traced_.graph.unaligned_inputs.push_back(static_cast<int>(bases_.size()));
+  Value* input = traced_.graph.add_input(
+      {{layout.sizes, layout.strides, 0}, to_dtype(real.scalar_type()), real.device().str()});
+  const c10::InferenceMode like_real(real.is_inference());
+  at::Tensor tensor = memory_.new_tensor(input, layout.offset);
+  TraceTensor::of(tensor)->memory->input = static_cast<int>(bases_.size());
+  traced_.input_arguments.push_back(position);
+  return bases_.emplace_back(std::move(tensor));
+}
+
+at::Tensor Trace::stand_in(int position) {
+  if (stand_ins_[position].defined()) return stand_ins_[position];
+  const auto& real = std::get<at::Tensor>(args_[position]);
+  const Signature& signature = traced_.signature;
+  const auto includes = [&](const Overlap& overlap) {
+    return std::ranges::count(overlap.members, position) != 0;
+  };
+  const auto overlap = std::ranges::find_if(signature.overlaps, includes);
+  if (overlap == signature.overlaps.end()) {
+    stand_ins_[position] = add_input(position, signature.layout(position));
+  } else {
+    const auto size = static_cast<int64_t>(real.itemsize());
+    const Expr start = signature.layout(overlap->members[0]).offset;
+    const at::Tensor base = add_input(overlap->members[0], {{overlap->bytes / size}, {1}, start});
+    for (size_t k = 0; k < overlap->members.size(); ++k) {
+      const int member = overlap->members[k];
+      require(std::get<at::Tensor>(args_[member]).dtype() == real.dtype() && overlap->offsets[k] % size == 0,
+              "it writes to an input that shares memory with one of another dtype");
+      Layout layout = signature.layout(member);
+      layout.offset = start + overlap->offsets[k] / size;
+      stand_ins_[member] = memory_.strided_view(*TraceTensor::of(base), layout);
+    }
+  }
+  return stand_ins_[position];
+}
+
+std::vector<std::optional<Trace::Traced>> Trace::make_inputs() {
+  std::vector<std::optional<Traced>> inputs(args_.size());
+  for (int position = 0; position < std::ssize(args_); ++position) {
+    if (const auto* real = std::get_if<at::Tensor>(&args_[position])) {
+      inputs[position] = stand_in(position);
+      if (real->requires_grad()) stand_ins_[position].set_requires_grad(true);
+    } else if (std::holds_alternative<int64_t>(args_[position]) &&
+               !traced_.signature.integer(position).is_constant()) {
+      inputs[position] = to_symint(traced_.signature.integer(position), traced_.assume);
+    }
+  }
+  return inputs;
+}
+
+at::Tensor Trace::capture(const at::Tensor& real) {
+  for (size_t position = 0; position < args_.size(); ++position) {
+    const auto* known = std::get_if<at::Tensor>(&args_[position]);
+    if (known != nullptr && known->is_same(real)) return stand_ins_[position];
+  }
+  args_.emplace_back(real);
+  stand_ins_.emplace_back();
+  traced_.captured.push_back(real);
+  traced_.signature.add(real, {});
+  return stand_in(static_cast<int>(args_.size()) - 1);
+}
+
+c10::Scalar Trace::read_input(int input) {
+  const int position = traced_.input_arguments[input];
+  const auto& real = std::get<at::Tensor>(args_[position]);
+  traced_.signature.fix_contents(position, real);
+  const Interception real_ops(nullptr);
+  return real.item();
+}
+
+void Trace::depend_on_offset(int input) {
+  traced_.signature.fix_storage_offset(traced_.input_arguments[input]);
+}
+
+void Trace::depend_on_offsets() {
+  for (int input = 0; input < std::ssize(bases_); ++input) depend_on_offset(input);
+}
+
+std::vector<int> Trace::mutated_arguments() const {
+  std::vector<int> mutated;
+  for (int position = 0; position < std::ssize(stand_ins_); ++position) {
+    if (stand_ins_[position].defined() && TraceTensor::of(stand_ins_[position])->memory->version > 0)
+      mutated.push_back(position);
+  }
+  return mutated;
+}
+
+std::vector<Overlap> Trace::overlaps_found() const {
+  std::vector<Overlap> overlaps = find_overlaps(args_, mutated_arguments());
+  for (const Overlap& overlap : overlaps) {
+    require(std::ranges::max(overlap.members) < static_cast<int>(caller_count_),
+            "it writes to memory that a constant of the graph shares");
+  }
+  return overlaps;
+}
+
+OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced> outputs) {
+  using Source = OutputRecipe::Source;
+  require(!output.grad_fn(), "an output needs a gradient; for inference, call it under torch.no_grad()");
+  const at::Tensor ours = TraceTensor::of(output) ? output : capture(output);
+  TraceTensor& tensor = *TraceTensor::of(ours);
+  for (int position = 0; position < std::ssize(traced_.outputs); ++position) {
+    if (trace_tensor_in(outputs[position]) == &tensor) return {Source::EarlierOutput, position};
+  }
+  const auto same =
+      std::ranges::find_if(stand_ins_, [&](const at::Tensor& input) { return input.is_same(ours); });
+  if (same != stand_ins_.end()) return {Source::Argument, static_cast<int>(same - stand_ins_.begin())};
+
+  const TraceStorage& storage = *tensor.memory;
+  Layout view = tensor.layout;
+  view.offset = view.offset - storage.layout.offset;
+  if (storage.input >= 0)
+    return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
+  require(!output.requires_grad(), "it makes a tensor that requires a gradient");
+
+  bool is_alone = true;
+  for (const Traced& other : outputs) {
+    const TraceTensor* sibling = trace_tensor_in(other);
+    if (sibling == nullptr || sibling == &tensor || root_of(sibling->memory.get()) != root_of(&storage))
+      continue;
+    require(sibling->memory == tensor.memory, "two outputs view the same memory as different dtypes");
+    is_alone = false;
+  }
+  require(root_of(&storage)->input < 0, "an output views an input as another dtype");
+  std::vector<Output>& results = traced_.graph.outputs;
+  const auto [entry, is_new] = result_of_.emplace(&storage, static_cast<int>(results.size()));
+  // With nothing else to share memory with, only the output's own elements need to exist.
+  if (is_alone && is_nested(tensor.layout, assume())) {
+    results.push_back({memory_.read(tensor), tensor.layout.strides});
+    return {Source::Result, entry->second};
+  }
+  if (is_new) results.push_back({storage.contents, storage.layout.strides});
+  return {Source::Result, entry->second,
+          tensor.layout == storage.layout ? std::nullopt : std::optional(view)};
+}
+
+void Trace::finish(std::span<const Traced> outputs) {
+  using Source = OutputRecipe::Source;
+  for (const Traced& output : outputs) {
+    OutputRecipe recipe{};
+    if (const auto* integer = std::get_if<c10::SymInt>(&output)) {
+      recipe = {.source = Source::Integer, .value = to_expr(*integer)};
+    } else if (const auto* condition = std::get_if<c10::SymBool>(&output)) {
+      recipe = {.source = Source::Condition,
+                .value = condition->is_heap_allocated() ? ExprNode::expr_of(condition->toSymNodeImpl())
+                                                        : Expr(condition->as_bool_unchecked())};
+    } else {
+      recipe = recipe_for(std::get<at::Tensor>(output), outputs);
+    }
+    traced_.outputs.push_back(std::move(recipe));
+  }
+  for (const at::Tensor& input : stand_ins_)
+    require(!input.defined() || !input.grad_fn(), "it writes a value that needs a gradient into an input");
+  for (size_t input = 0; input < bases_.size(); ++input) {
+    const TraceStorage& storage = *TraceTensor::of(bases_[input])->memory;
+    if (storage.version > 0)
+      traced_.graph.outputs.push_back(
+          {storage.contents, storage.layout.strides, traced_.graph.inputs[input]});
+  }
+  traced_.signature.mutated = mutated_arguments();
+}
+
+TracedGraph& Trace::result() {
+  traced_.signature.guards = assume().guards();
+  return traced_;
+}
+
+}  // namespace firesteel

@@ -1,0 +1,75 @@
+// One run of Dynamo's graph on trace tensors, from its arguments to a finished graph.
+#pragma once
+
+#include "torch/trace/recorder.h"
+#include "torch/run/signature.h"
+
+namespace firesteel {
+
+/// How to make one output of Dynamo's graph from a call's arguments and the program's results.
+struct OutputRecipe {
+  enum class Source : uint8_t { Argument, Result, EarlierOutput, Integer, Condition };
+
+  Source source;
+  int position = 0;
+  std::optional<Layout> view;  // its offset counts from the source's first element
+  bool detaches = false;
+  Expr value;
+};
+
+/// A graph with all that it takes to call it.
+struct TracedGraph {
+  Signature signature;
+  /// Tensors that the graph reaches by itself. They count as arguments, after the caller's.
+  std::vector<at::Tensor> captured;
+  /// For each input of the graph, its argument. For overlapping arguments, the first of them.
+  std::vector<int> input_arguments;
+  Graph graph;
+  SharedAssumptions assume = std::make_shared<Assumptions>();
+  std::vector<OutputRecipe> outputs;
+};
+
+/// A subclass adds what needs Python.
+class Trace : public TraceContext {
+ public:
+  using Traced = std::variant<at::Tensor, c10::SymInt, c10::SymBool>;
+
+  Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps);
+
+  /// Throws Unsupported if an argument cannot be traced. Gives nothing for one that stays as it is.
+  std::vector<std::optional<Traced>> make_inputs();
+  void begin() { interception_.emplace(&recorder_); }
+  void end() { interception_.reset(); }
+  void set_source(std::shared_ptr<const SourceLine> source) { memory_.source = std::move(source); }
+  void depend_on_offset(int input) override;
+  void depend_on_offsets();
+
+  /// The overlaps among the arguments that the writes so far make matter.
+  std::vector<Overlap> overlaps_found() const;
+  void finish(std::span<const Traced> outputs);
+  /// Valid at any point, so that a trace that fails still says which calls would fail alike.
+  TracedGraph& result();
+
+ protected:
+  Assumptions& assume() const { return *traced_.assume; }
+
+ private:
+  at::Tensor capture(const at::Tensor& real) override;
+  c10::Scalar read_input(int input) override;
+  at::Tensor add_input(int position, const Layout& layout);
+  at::Tensor stand_in(int position);
+  std::vector<int> mutated_arguments() const;
+  OutputRecipe recipe_for(const at::Tensor& output, std::span<const Traced> outputs);
+
+  std::vector<Argument> args_;
+  size_t caller_count_;
+  TracedGraph traced_;
+  MemoryModel memory_;
+  Recorder recorder_;
+  std::optional<Interception> interception_;
+  std::vector<at::Tensor> stand_ins_;  // for each argument
+  std::vector<at::Tensor> bases_;      // for each input of the graph
+  std::unordered_map<const TraceStorage*, int> result_of_;
+};
+
+}  // namespace firesteel
