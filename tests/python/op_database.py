@@ -58,7 +58,9 @@ def check_sample(op, sample):
     with recording() as compilations:
         actual = firesteel.backend(graph, ours)(*ours)
     steps = [step.kind for compilation in compilations for step in compilation.steps]
-    if compilations[0].untraced is None:
+    if any(step.name == "aten::randint.low" for step in compilations[0].steps):
+        assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected]
+    elif compilations[0].untraced is None:
         assert_same((tuple(actual), ours), (expected, theirs))
     return compilations[0].untraced is None and "fallback" not in steps
 

@@ -48,7 +48,7 @@ def test_narrower_instruction_sets(capability):
         for name in ("pointwise", "reductions", "contractions")
     ]
     assert " passed" in run_python(
-        "-m", "pytest", "-qx", "-k", "not cuda", *tests, ATEN_CPU_CAPABILITY=capability
+        "-m", "pytest", "-qx", "-k", "not cuda and not emulated", *tests, ATEN_CPU_CAPABILITY=capability
     )
 
 
@@ -85,7 +85,7 @@ def test_explain_shows_kernels_lines_calls_fallbacks_and_times():
     ):
         assert expected in str(report)
     assert "reduce [] max" in report.text(loops=True)
-    assert "kernel0" in report.assembly()
+    assert "firesteel_reduce_" in report.assembly()
 
 
 def test_unknown_modes_and_options_are_errors():

@@ -1,4 +1,3 @@
-import diffusers
 import pytest
 import timm
 import torch
@@ -39,6 +38,7 @@ def test_image_models(device, name):
 
 
 def test_diffusion_unet(device):
+    diffusers = pytest.importorskip("diffusers")
     blocks = {
         "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
         "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),

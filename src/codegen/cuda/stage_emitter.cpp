@@ -19,7 +19,8 @@ class StageEmitter {
         dtype_(stage_.body[stage_.value].dtype) {
     for (const Instruction& instruction : stage_.body) {
       const auto is_varying = [&](int operand) { return operand != kNone && varies_[operand]; };
-      varies_.push_back(varies(expr_of(instruction)) || is_varying(instruction.mask) ||
+      const int held = plan.reads[varies_.size()];
+      varies_.push_back((held != kNone && nest.registers[held].lanes > 1) || varies(expr_of(instruction)) || is_varying(instruction.mask) ||
                         std::ranges::any_of(instruction.operands, is_varying));
     }
   }
