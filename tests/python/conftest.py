@@ -14,8 +14,7 @@ from oracle import Checked
 def fresh_start():
     torch.compiler.reset()
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 
 

@@ -166,9 +166,9 @@ def test_the_tf32_setting_reaches_replayed_convolutions():
     model = nn.Sequential(*(part for _ in range(3) for part in (nn.Conv2d(64, 64, 3), nn.Tanh()))).cuda()
     run, x = Watched(model), torch.randn(8, 64, 32, 32, device="cuda")
     for allowed in (True, False):
-        torch.backends.cudnn.allow_tf32 = allowed
-        for _ in range(CALLS):
-            assert_same(run(x), model(x), tolerance=5e-3 if allowed else None)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            for _ in range(CALLS):
+                assert_same(run(x), model(x), tolerance=5e-3 if allowed else None)
 
 
 def test_work_goes_on_the_callers_stream_from_any_thread():

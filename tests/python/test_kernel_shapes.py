@@ -65,7 +65,7 @@ def test_a_decoding_step_takes_few_kernels(check, generates_cuda, dtype, span):
     x, norm = torch.randn(1, 1, 768, dtype=dtype), torch.rand(768, dtype=dtype)
     run = check(decoder_layer, x, torch.tensor([150]), *cache, norm, *weights)
     if generates_cuda and span == 200 and dtype == torch.bfloat16:
-        assert [step.kind for step in run.steps()] == ["kernel"] * 6
+        assert [step.kind for step in run.steps()] == ["kernel"] * 7  # one makes the mask
         assert sum("prelude" in step.detail for step in run.steps()) == 2
 
 

@@ -11,12 +11,18 @@ using c10::DispatchKeySet;
 
 thread_local OpRecorder* current_recorder = nullptr;
 
+/// Older versions cannot be asked, and register nothing for the key themselves.
+bool falls_through(const auto& op) {
+  if constexpr (requires { op.lookup(DispatchKeySet()); }) return op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough();
+  return false;
+}
+
 /// PyTorch's own C++ FakeTensor, and other libraries, use this key too. Their calls pass through.
 class Interceptor final : public c10::OperatorKernel {
  public:
   explicit Interceptor(const c10::OperatorHandle& op) {
     if (op.hasComputedKernelForDispatchKey(DispatchKey::Fake) &&
-        !op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough()) {
+        !falls_through(op)) {
       previous_ = op.getComputedKernelForDispatchKey(DispatchKey::Fake);
     }
   }
