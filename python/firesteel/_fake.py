@@ -1,11 +1,63 @@
 """Result types of the ops that have no rule in the core, from PyTorch's fake tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-Described = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, str] | int | None
+Integer = int | torch.SymInt
+Described = tuple[list[Integer], list[Integer], torch.dtype, str] | Integer | None
+NewSize = Callable[[int, int], torch.SymInt]
+LARGEST_SIZE = 2**48
+
+
+class SizeBridge:
+    """Gives each of our symbolic sizes a symbol of PyTorch's, and brings results and guards back."""
+
+    def __init__(self, new_size: NewSize) -> None:
+        self.new_size = new_size
+        self.shapes = ShapeEnv()
+        self.theirs: dict[str, Integer] = {}
+        self.ours: dict[Any, torch.SymInt] = {}
+        self.found_sizes = False
+
+    def export(self, size: Integer) -> Integer:
+        if isinstance(size, int) or (not size.node.is_late() and size < 2):
+            return int(size)
+        name = str(size)
+        if name not in self.theirs:
+            # A size that depends on data goes over with its made-up value, which stands for the general case.
+            value, source = max(size.node.traced_value(), 2), ConstantSource(f"size{len(self.theirs)}")
+            symbol = self.shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
+            self.theirs[name] = self.shapes.create_symintnode(symbol, hint=value, source=source)
+            self.ours[symbol] = size
+        return self.theirs[name]
+
+    def evaluate(self, expr: Any) -> Any:
+        return sympy_interp(PythonReferenceAnalysis, self.ours, expr)
+
+    def bring_back(self, size: Integer) -> Integer:
+        return size if isinstance(size, int) else self.evaluate(size.node.expr)
+
+    def adopt_new_sizes(self, sizes: list[Integer]) -> None:
+        """The program learns a new size by looking at a result, so it must be one of a result's sizes."""
+        for size in sizes:
+            symbol = None if isinstance(size, int) else size.node.expr
+            if symbol is not None and symbol.is_Symbol and symbol not in self.ours:
+                bounds = self.shapes.var_to_range[symbol]
+                self.ours[symbol] = self.new_size(int(max(bounds.lower, 0)), int(min(bounds.upper, LARGEST_SIZE)))
+                self.found_sizes = True
+
+    def bring_back_guards(self) -> None:
+        for guard in self.shapes.guards:
+            holds = not free_unbacked_symbols(guard.expr) and self.evaluate(guard.expr)
+            if not holds and not (isinstance(holds, torch.SymBool) and holds.node.expect_true("", 0)):
+                raise NotImplementedError(f"its result type holds only if {guard.expr}")
 
 
 def key_of(value: Any) -> Any:
@@ -22,15 +74,20 @@ class FakeInference:
     def __init__(self) -> None:
         self.answers: dict[Any, list[Described]] = {}
 
-    def __call__(self, name: str, overload: str, values: list[Any]) -> list[Described]:
+    def __call__(self, name: str, overload: str, values: list[Any], new_size: NewSize) -> list[Described]:
         key = (name, overload, key_of(values))
-        if key not in self.answers:
-            self.answers[key] = infer(name, overload, values)
-        return self.answers[key]
+        if key in self.answers:
+            return self.answers[key]
+        sizes = SizeBridge(new_size)
+        answer = [describe(name, result, sizes) for result in run_fake(name, overload, values, sizes)]
+        sizes.bring_back_guards()
+        if not sizes.found_sizes:
+            self.answers[key] = answer
+        return answer
 
 
-def infer(name: str, overload: str, values: list[Any]) -> list[Described]:
-    """Describes each tensor or integer that the op returns anew."""
+def run_fake(name: str, overload: str, values: list[Any], sizes: SizeBridge) -> list[Any]:
+    """What the op returns anew, as a flat list."""
     namespace, packet = name.split("::")
     op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
@@ -38,30 +95,35 @@ def infer(name: str, overload: str, values: list[Any]) -> list[Described]:
         if isinstance(value, list):
             return [fake(element) for element in value]
         if isinstance(value, torch.SymInt):
-            return int(value)
+            return sizes.export(value)
         if not isinstance(value, torch.Tensor):
             return value
-        sizes, strides = fake(list(value.shape)), fake(list(value.stride()))
-        return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+        shape = fake(list(value.shape))
+        if value.is_contiguous():
+            return torch.empty(shape, dtype=value.dtype, device=value.device)
+        return torch.empty_strided(shape, fake(list(value.stride())), dtype=value.dtype, device=value.device)
 
-    with torch.no_grad(), FakeTensorMode():
+    with torch.no_grad(), FakeTensorMode(shape_env=sizes.shapes):
         given = list(zip(op._schema.arguments, fake(values), strict=True))
-        results = op(
-            *(x for a, x in given if not a.kwarg_only), **{a.name: x for a, x in given if a.kwarg_only}
-        )
+        results = op(*(x for a, x in given if not a.kwarg_only), **{a.name: x for a, x in given if a.kwarg_only})
 
-    described: list[Described] = []
+    fresh = []
     returns = op._schema.returns
     for declared, result in zip(returns, results if len(returns) > 1 else [results], strict=True):
-        if declared.alias_info and declared.alias_info.is_write:
-            continue
-        for x in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(x, torch.Tensor) and x.layout == torch.strided:
-                described.append((tuple(x.shape), x.stride(), x.dtype, str(x.device).replace("meta", "cpu")))
-            elif x is None and isinstance(declared.type, torch.TensorType):
-                described.append(((0,), (1,), torch.uint8, "cpu") if name.endswith("_attention") else None)
-            elif x is None or (type(x) is int and name.endswith("_attention")):
-                described.append(x)
-            else:
-                raise NotImplementedError(f"{name} returns something other than dense tensors")
-    return described
+        if not (declared.alias_info and declared.alias_info.is_write):
+            fresh += result if isinstance(result, list | tuple) else [result]
+    return fresh
+
+
+def describe(name: str, result: Any, sizes: SizeBridge) -> Described:
+    # An attention kernel hands its backward some lengths, and tensors that only one of them fills.
+    is_attention = name.startswith("aten::") and name.endswith("_attention")
+    if result is None:
+        return ([0], [1], torch.uint8, "cpu") if is_attention else None
+    if is_attention and isinstance(result, Integer):
+        return sizes.bring_back(result)
+    if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
+        raise NotImplementedError(f"{name} returns something other than dense tensors")
+    sizes.adopt_new_sizes(list(result.shape))
+    shape, strides = (list(map(sizes.bring_back, part)) for part in (result.shape, result.stride()))
+    return shape, strides, result.dtype, "cpu" if result.is_meta else str(result.device)

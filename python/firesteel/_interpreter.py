@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from firesteel import _core
+from firesteel import _control_flow, _core
 
 FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*\n(?: {4}(.*))?', re.MULTILINE)
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -41,7 +41,8 @@ class Interpreter:
             args: Any = map_arg(node.args, values.__getitem__)
             if node.op == "output":
                 break
-            self.trace.set_source(user_line(node.meta.get("stack_trace") or ""))
+            if source := user_line(node.meta.get("stack_trace") or ""):
+                self.trace.set_source(source)
             values[node] = self.call(graph, node, args, map_arg(node.kwargs, values.__getitem__))
         self.node = None
         return args[0]
@@ -53,6 +54,8 @@ class Interpreter:
         if not isinstance(target, str):
             return target(*args, **kwargs)
         if node.op == "call_method":
+            if target == "item":
+                return self.trace.item(args[0])
             if target == "storage_offset":
                 self.trace.depend_on_offsets()
             return getattr(args[0], target)(*args[1:], **kwargs)
@@ -66,6 +69,10 @@ class Interpreter:
             return self.run(args[0], args[1:])
         if name == "invoke_subgraph":
             return self.run(args[0], args[2:])
+        if name == "cond":
+            return _control_flow.cond(self.trace, self.run, *args)
+        if name == "while_loop":
+            return _control_flow.while_loop(self.trace, self.run, *args)
         raise NotImplementedError("this higher-order op is not traced")
 
     def describe(self, error: Exception) -> str:

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from firesteel import _core, _cuda, _stats
 from firesteel._fake import FakeInference
 from firesteel._interpreter import Interpreter
 from firesteel._options import Options
 
-Dynamism = list[tuple[str, int] | None]
+Dynamism = list[tuple[str, int, bool] | None]
 Completion = Callable[[Sequence[Any]], Sequence[Any]]
 TRACED_TYPES = (torch.Tensor, torch.SymInt, torch.SymBool)
 
@@ -27,11 +28,12 @@ class UntracedGraphWarning(UserWarning):
 def dynamism_of(example: object) -> Dynamism:
     """Names each size and stride of a tensor, or an integer, that Dynamo left symbolic."""
 
-    def name(size: object) -> tuple[str, int] | None:
+    def name(size: object) -> tuple[str, int, bool] | None:
         if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
             return None
         known = size.node.shape_env.var_to_range.get(size.node.expr)
-        return str(size.node.expr), int(max(known.lower, -(2**62))) if known else -(2**62)
+        least = int(max(known.lower, -(2**62))) if known else -(2**62)
+        return str(size.node.expr), least, bool(free_unbacked_symbols(size.node.expr))
 
     if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
         return [name(size) for size in (*example.shape, *example.stride())]
@@ -87,13 +89,16 @@ class VariantBuilder:
         placeholders = graph.graph.find_nodes(op="placeholder")
         self.dynamism = [dynamism_of(node.meta.get("example_value")) for node in placeholders]
         self.has_warned = False
+        self.first_floats: dict[int, float] = {}
+        self.changing_floats: set[int] = set()
 
     def __call__(self, args: tuple[Any, ...]) -> tuple[_core.Variant, Completion | None]:
         began = time.perf_counter()
-        attempt = self.trace(args, self.dynamism, [])
-        if attempt.problem and any(map(any, self.dynamism)):
-            # Some code takes only concrete sizes. If that is not the trouble, keep the wider signature.
-            concrete = self.trace(args, [], [])
+        changing = self.changing_elements(args)
+        attempt = self.trace(args, self.dynamism, changing, [])
+        if attempt.problem and (changing or any(map(any, self.dynamism))):
+            # Some code takes only concrete numbers. If that is not the trouble, keep the wider signature.
+            concrete = self.trace(args, [], [], [])
             attempt = attempt if concrete.problem else concrete
         traced = time.perf_counter()
         settings = _core.Settings(cuda_graphs=self.options.cuda_graphs and _cuda.allocator_suits_graphs())
@@ -105,10 +110,22 @@ class VariantBuilder:
             self.warn(attempt.problem)
         return variant, attempt.completion
 
+    def changing_elements(self, args: tuple[Any, ...]) -> list[int]:
+        """Dynamo passes floats as tensors, most of which never change. Each is a constant until it does."""
+        integers = []
+        for position, arg in enumerate(args):
+            if type(arg) is not torch.Tensor or not arg.is_cpu or arg.numel() != 1 or arg.is_complex():
+                continue
+            if not arg.is_floating_point():
+                integers.append(position)
+            elif self.first_floats.setdefault(position, arg.item()) != arg.item():
+                self.changing_floats.add(position)
+        return [*integers, *self.changing_floats]
+
     def trace(
-        self, args: tuple[Any, ...], dynamism: list[Dynamism], overlaps: list[_core.Overlap]
+        self, args: tuple[Any, ...], dynamism: list[Dynamism], changing: list[int], overlaps: list[_core.Overlap]
     ) -> Attempt:
-        trace = _core.Trace(args, dynamism, overlaps, FakeInference())
+        trace = _core.Trace(args, dynamism, overlaps, changing, FakeInference())
         interpreter = Interpreter(trace)
         grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
         try:
@@ -119,7 +136,7 @@ class VariantBuilder:
                     return Attempt(trace, problem="it leaves autocast or determinism switched")
                 new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
             if (found := trace.overlaps_found()) != overlaps:
-                return self.trace(args, [], found)
+                return self.trace(args, [], changing, found)
             trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
         except Exception as error:  # if the program itself is at fault, running it raises that again
             return Attempt(trace, problem=interpreter.describe(error))

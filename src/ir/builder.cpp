@@ -108,12 +108,13 @@ Sizes broadcast_sizes(const Sizes& a, const Sizes& b, Assumptions& assume) {
   for (size_t dim = 0; dim < b.size(); ++dim) {
     Expr& size = result[dim + a.size() - b.size()];
     if (b[dim] == 1 || size == b[dim]) continue;
-    if (size == 1 || (size.hint() != b[dim].hint() && assume.same(size, 1))) {
+    if (size == 1 || ((size.is_late() || size.hint() != b[dim].hint()) && assume.same(size, 1))) {
       size = b[dim];
+    } else if (!assume.same(size, b[dim]) && assume.same(b[dim], 1)) {
+      continue;
     } else {
-      require(assume.same(size, b[dim]) || assume.same(b[dim], 1), "sizes ", a, " and ", b,
-              " do not broadcast");
-      if (b[dim].is_constant() && b[dim].hint() == size.hint()) size = b[dim];
+      require(assume.same(size, b[dim]), "sizes ", a, " and ", b, " do not broadcast");
+      if (b[dim].is_constant() || (size.is_late() && !b[dim].is_late())) size = b[dim];
     }
   }
   return result;
@@ -131,11 +132,10 @@ Tensor expand(Tensor x, const Sizes& sizes) {
   Assumptions& assume = x.builder->assume();
   Sizes index(x.rank());
   for (int dim = 0; dim < x.rank(); ++dim) {
-    if (x.size(dim) != 1 && assume.same(x.size(dim), sizes[dim + added])) {
-      index[dim] = Expr::index(dim + added, sizes[dim + added]);
-    } else {
-      require(assume.same(x.size(dim), 1), "sizes ", x.sizes(), " do not broadcast to ", sizes);
-    }
+    const Expr& size = sizes[dim + added];
+    if (x.size(dim) == 1 || (!assume.same(x.size(dim), size) && assume.same(x.size(dim), 1))) continue;
+    require(assume.same(x.size(dim), size), "sizes ", x.sizes(), " do not broadcast to ", sizes);
+    index[dim] = Expr::index(dim + added, size);
   }
   return reindex(x, sizes, index);
 }

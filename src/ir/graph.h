@@ -21,6 +21,7 @@ class Graph;
 struct TensorType : Layout {
   DType dtype = DType::F32;
   std::string device = "cpu";
+  bool is_number = false;  // it stands for a Python float, and promotes as one
 
   bool operator==(const TensorType&) const = default;
 };
@@ -83,6 +84,8 @@ struct Node {
   bool ordered = false;
   /// Arguments that the op writes to. It works on copies, which are its last results.
   std::vector<int> mutated_args;
+  /// The late sizes that it finds out: the integer that it returns, or sizes of its results.
+  std::vector<int> binds;
   /// Why the op has no lowering. Empty for one that a lowering chose to leave to a library.
   std::string fallback_reason;
 
@@ -91,6 +94,11 @@ struct Node {
   std::vector<Value*> operands() const;
   void replace_operands(FunctionRef<Value*(Value*)> replacement);
 };
+
+/// (predicate, graph if true, graph if false, operands)
+inline constexpr std::string_view kBranchOp = "flow::cond";
+/// (condition graph, body graph, operands). The results are the first operands, as the body last left them.
+inline constexpr std::string_view kLoopOp = "flow::while";
 
 /// A new tensor with exactly these strides, or the new contents of an input.
 struct Output {
@@ -107,6 +115,8 @@ class Graph {
   size_t value_count() const { return values_.size(); }
 
   Sizes symbols;  // symbol k has id k
+  LateSizes late;
+  size_t inherited_rules = 0;  // the first of a subgraph's rules, which the graph around it carries out
   DType default_float = DType::F32;
   std::vector<Value*> inputs;
   std::vector<int> unaligned_inputs;  // the positions of those that do not start at a multiple of 16 bytes

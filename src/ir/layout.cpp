@@ -60,6 +60,20 @@ Expr Layout::span() const {
   return max(last + 1, 0);
 }
 
+bool may_be_equal(std::span<const Expr> a, std::span<const Expr> b) {
+  return std::ranges::equal(a, b, [](const Expr& x, const Expr& y) { return x.is_late() || y.is_late() || x.hint() == y.hint(); });
+}
+
+Expr wrapped_index(const Expr& index, const Expr& size, const Expr& limit, Assumptions& assume) {
+  // Clamping first keeps the extremes of int64 from overflowing.
+  const Expr near = index.is_late() && index.range().low < 0 ? max(min(index, limit), -size - 1) : index;
+  require(!assume.below(near, -size), "the index is out of range");
+  require(assume.below(near, limit), "the index is out of range");
+  const std::optional<bool> is_negative = assume.decide(less(index, 0));
+  if (is_negative) return assume.refined(*is_negative ? index + size : index);
+  return assume.define(near + less(near, 0) * size, limit - 1);
+}
+
 Dims all_dims(int rank) {
   Dims dims(rank);
   std::iota(dims.begin(), dims.end(), 0);

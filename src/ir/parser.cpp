@@ -8,7 +8,7 @@ namespace {
 
 class Parser {
  public:
-  Parser(Scanner& scan, int depth) : scan_(scan), depth_(depth) {}
+  Parser(Scanner& scan, int depth, Sizes symbols = {}) : scan_(scan), depth_(depth), symbols_(std::move(symbols)) {}
 
   Graph parse() && {
     if (!scan_.accept_word("graph")) scan_.error("expected 'graph'");
@@ -20,7 +20,7 @@ class Parser {
       define(name, graph_.add_input(std::move(type)));
     });
     scan_.expect("{");
-    while (!scan_.accept_word("return")) node();
+    while (!scan_.accept_word("return")) scan_.peek_word() == "define" || scan_.peek_word() == "check" ? size_rule() : node();
     list("}", [&] { output(); });
     return std::move(graph_);
   }
@@ -43,7 +43,7 @@ class Parser {
   }
 
   void declare_symbol() {
-    const int id = static_cast<int>(graph_.symbols.size());
+    const int id = static_cast<int>(symbols_.size());
     if (!scan_.accept_word(concat('s', id))) scan_.error("expected the symbol s", id);
     scan_.expect("=");
     const auto hint = scan_.number<int64_t>();
@@ -55,7 +55,23 @@ class Parser {
     range.high = scan_.number<int64_t>();
     scan_.expect(")");
     if (hint < range.low || hint > range.high) scan_.error("the value of s", id, " is outside its range");
-    graph_.symbols.push_back(Expr::size(id, range, hint));
+    graph_.symbols.push_back(symbols_.emplace_back(Expr::size(id, range, hint, scan_.accept_word("late"))));
+  }
+
+  int late_symbol(int id) {
+    if (id >= std::ssize(symbols_) || !symbols_[id].is_late()) scan_.error('s', id, " is not a late size");
+    return id;
+  }
+
+  void size_rule() {
+    SizeRule& rule = graph_.late.rules.emplace_back();
+    if (scan_.word() == "define") {
+      scan_.expect("s");
+      rule.symbol = late_symbol(scan_.number<uint16_t>());
+      scan_.expect("=");
+    }
+    rule.expr = expr();
+    if (rule.symbol < 0) rule.message = scan_.quoted();
   }
 
   Expr expr() {
@@ -99,8 +115,8 @@ class Parser {
     const int id = scan_.number<uint16_t>();
     if (letter == 'i') return Expr::index(id, enclosed_expr("<", ">"));
     if (letter == 't') return Expr::data(id, enclosed_expr("<", ">"));
-    if (id >= std::ssize(graph_.symbols)) scan_.error("s", id, " is not declared");
-    return graph_.symbols[id];
+    if (id >= std::ssize(symbols_)) scan_.error("s", id, " is not declared");
+return symbols_[id];
   }
 
   Sizes sizes() {
@@ -135,6 +151,7 @@ class Parser {
     if (type.strides.size() != type.sizes.size()) scan_.error("expected one stride for each size");
     if (scan_.accept_word("offset")) type.offset = enclosed_expr("(", ")");
     if (scan_.accept_word("on")) type.device = enclosed_string();
+    type.is_number = scan_.accept_word("number");
     return {name, std::move(type)};
   }
 
@@ -161,7 +178,7 @@ class Parser {
     if (scan_.accept_word("none")) return {};
     if (scan_.accept_word("true")) return true;
     if (scan_.accept_word("false")) return false;
-    if (scan_.peek_word() == "graph") return std::make_shared<Graph>(Parser(scan_, depth_).parse());
+    if (scan_.peek_word() == "graph") return std::make_shared<Graph>(Parser(scan_, depth_, symbols_).parse());
     if (scan_.at_real()) return scan_.number<double>();
     if (find_named<DType>(kDTypes, scan_.peek_word())) return dtype();
     return expr();
@@ -187,6 +204,10 @@ class Parser {
     if (scan_.accept_word("mutates")) {
       scan_.expect("(");
       list(")", [&] { parsed.mutated_args.push_back(scan_.number<uint16_t>()); });
+    }
+    if (scan_.accept_word("binds")) {
+      scan_.expect("(");
+      list(")", [&] { parsed.binds.push_back(late_symbol(scan_.number<uint16_t>())); });
     }
     if (scan_.accept_word("fallback")) parsed.fallback_reason = enclosed_string();
     if (scan_.accept_word("from")) parsed.origin.op = enclosed_string();
@@ -215,6 +236,7 @@ class Parser {
 
   Scanner& scan_;
   int depth_;
+  Sizes symbols_;  // of this graph and those around it
   Graph graph_;
   std::unordered_map<std::string_view, Value*> values_;
 };

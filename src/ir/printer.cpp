@@ -18,13 +18,17 @@ class Printer {
     if (!graph_.symbols.empty()) {
       write_list(out_ << '[', graph_.symbols, [&](const Expr& symbol) {
         out_ << symbol << " = " << symbol.hint() << " in (" << symbol.range().low << ", "
-             << symbol.range().high << ')';
+             << symbol.range().high << (symbol.is_late() ? ") late" : ")");
       });
       out_ << ']';
     }
     write_list(out_ << '(', graph_.inputs, [&](const Value* input) { define(input); });
     out_ << ") {\n";
     for (const auto& node : graph_.nodes) print_node(*node);
+    for (const SizeRule& rule : std::span(graph_.late.rules).subspan(graph_.inherited_rules)) {
+      if (rule.symbol >= 0) out_ << indent_ << "  define s" << rule.symbol << " = " << rule.expr << '\n';
+      if (rule.symbol < 0) out_ << indent_ << "  check " << rule.expr << ' ' << std::quoted(rule.message) << '\n';
+    }
     write_list(out_ << indent_ << "  return ", graph_.outputs,
                [&](const Output& output) { print_output(output); });
     out_ << '\n' << indent_ << '}';
@@ -46,6 +50,7 @@ class Printer {
     out_ << ')';
     if (node.ordered) out_ << " ordered";
     if (!node.mutated_args.empty()) out_ << " mutates(" << join(node.mutated_args) << ')';
+    if (!node.binds.empty()) out_ << " binds(" << join(node.binds) << ')';
     if (!node.fallback_reason.empty()) out_ << " fallback(" << std::quoted(node.fallback_reason) << ')';
     if (!node.origin.op.empty()) out_ << " from(" << std::quoted(node.origin.op) << ')';
     if (const auto& source = node.origin.source) {
@@ -95,6 +100,7 @@ std::ostream& operator<<(std::ostream& out, const TensorType& type) {
   if (type.strides != contiguous_strides(type.sizes)) out << " strides" << type.strides;
   if (type.offset != 0) out << " offset(" << type.offset << ')';
   if (type.device != "cpu") out << " on(" << std::quoted(type.device) << ')';
+  if (type.is_number) out << " number";
   return out;
 }
 

@@ -44,9 +44,8 @@ void verify_signature(const Node& node) {
   ensure(node.results.size() == 1, "it has one result");
 }
 
-/// Sizes that differ as expressions may be equal by a guard, so the traced values decide.
 void verify_sizes(std::span<const Expr> found, std::span<const Expr> expected) {
-  if (std::ranges::equal(found, expected, {}, &Expr::hint, &Expr::hint)) return;
+if (may_be_equal(found, expected)) return;
   fail("found sizes [", join(found), "] where [", join(expected), "] are needed");
 }
 

@@ -11,7 +11,7 @@ void verify_results(const Node& node, const Tensors& results) {
   for (size_t k = 0; k < results.size(); ++k) {
     const TensorType& declared = node.results[k]->type;
     ensure(results[k].dtype() == declared.dtype &&
-               std::ranges::equal(results[k].sizes(), declared.sizes, {}, &Expr::hint, &Expr::hint),
+               may_be_equal(results[k].sizes(), declared.sizes),
            "its result is ", results[k].value->type, ", not ", declared);
   }
 }
@@ -41,6 +41,7 @@ Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
 // Rules read the strides that their operands have in eager, so nodes keep their traced operands
 // here, and the rewriter, which replaces them, is not used.
 void decompose(Graph& graph, PassContext& context) {
+  const Assumptions::Scope facts(context.assume, graph.late);
   std::vector<Value*> replacements(graph.value_count());
   const auto lowered = [&](Value* value) {
     return replacements[value->id] ? replacements[value->id] : value;
@@ -51,11 +52,12 @@ void decompose(Graph& graph, PassContext& context) {
     for (const Attribute& arg : node->args) {
       if (arg.is<Subgraph>()) decompose(*arg.as<Subgraph>(), context);
     }
-    if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op))
+    if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op) && !node->op.starts_with("flow::"))
       node->fallback_reason = "it has no lowering";
     const std::string device = node->results.empty() ? "cpu" : node->result()->type.device;
     Call call(Builder(graph, context.assume, {node->origin.source, node->op}, device), *node,
               context.capabilities, lowered, uses);
+    context.assume.place = [&] { return describe(*node); };
     try {
       const Tensors results = decompose_node(call, lowered);
       for (size_t k = 0; k < results.size(); ++k) replacements[node->results[k]->id] = results[k].value;
@@ -63,6 +65,7 @@ void decompose(Graph& graph, PassContext& context) {
       fail(describe(*node), ": ", error.what());
     }
   }
+  context.assume.place = nullptr;
   for (Output& output : graph.outputs) output.value = lowered(output.value);
 }
 

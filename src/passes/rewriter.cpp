@@ -3,6 +3,7 @@
 namespace firesteel {
 
 void rewrite(Graph& graph, PassContext& context, Rewrite visit) {
+  const Assumptions::Scope facts(context.assume, graph.late);
   std::vector<Value*> replacements(graph.value_count());
   const auto current = [&](Value* value) {
     return replacements[value->id] ? replacements[value->id] : value;

@@ -120,6 +120,7 @@ class Fuser {
       } else if (!task.call && can_share_rows(task.definitions[0])) {
         if (!become_epilogue(task) && join_rows(task)) continue;
       }
+      if (task.call && !task.call->binds.empty()) last_binder_ = static_cast<int>(plan_.tasks.size());
       plan_.tasks.push_back(std::move(task));
       note_writes(static_cast<int>(plan_.tasks.size()) - 1);
     }
@@ -167,7 +168,7 @@ class Fuser {
       });
     };
     for (const int candidate : {dependency, last > dependency && shares_large_input() ? last : kNone}) {
-      if (candidate == kNone || !try_join(plan_.tasks[candidate], joiner, target)) continue;
+      if (candidate <= last_binder_ || !try_join(plan_.tasks[candidate], joiner, target)) continue;
       note_writes(candidate);
       return true;
     }
@@ -177,6 +178,7 @@ class Fuser {
   Plan& plan_;
   std::vector<int> readers_;  // tasks and outputs, for each buffer
   std::vector<int> writer_;   // the last task so far, for each buffer
+  int last_binder_ = kNone;  // nothing moves above a task that finds out a size
 };
 
 }  // namespace

@@ -241,21 +241,23 @@ class Lowerer {
 
   void lower_call(const Node& node) {
     Task task{.origin = node.origin};
-    DispatcherCall call{.op = node.op, .fallback_reason = node.fallback_reason, .has_effects = node.ordered};
+    DispatcherCall call{.op = node.op, .fallback_reason = node.fallback_reason, .has_effects = node.ordered, .binds = node.binds};
     std::vector<View> updated;
     for (int position = 0; position < std::ssize(node.args); ++position) {
-      ensure(!node.args[position].is<Subgraph>(), "an op with a subgraph cannot be run");
+      if (node.args[position].is<Subgraph>())
+        call.bodies.push_back(std::make_shared<Program>(schedule(*node.args[position].as<Subgraph>(), plan_.capabilities)));
       const bool mutates = std::ranges::count(node.mutated_args, position) != 0;
       for (const Value* operand : node.args[position].values()) {
         const Sizes& strides = operand->type.strides;
-        call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, strides))
+        if (operand->type.is_number) call.numbers.push_back(static_cast<int>(call.operands.size()));
+call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, strides))
                                         : view_with_strides(operand, strides));
         if (mutates) call.mutated.push_back(updated.back().buffer);
       }
     }
     Node without_values{.args = node.args};
     without_values.replace_operands([](Value*) { return nullptr; });
-    call.args = std::move(without_values.args);
+    if (call.bodies.empty()) call.args = std::move(without_values.args);
     const size_t returned = node.results.size() - updated.size();
     for (size_t k = 0; k < node.results.size(); ++k) {
       const Value* result = node.results[k];

@@ -53,7 +53,7 @@ void plan_memory(Program& program) {
     for (const int buffer : buffers_of(step)) {
       last_use[buffer] = &step;
       // PyTorch's CUDA allocator reuses memory well, and shares it with the rest of the process.
-      if (std::holds_alternative<DispatcherCall>(step.action) || buffers[buffer].target == Target::Cuda) make_tensor(buffer);
+      if (std::holds_alternative<DispatcherCall>(step.action) || buffers[buffer].target == Target::Cuda || buffers[buffer].bytes().is_late()) make_tensor(buffer);
     }
   }
   for (const View& result : program.results) {

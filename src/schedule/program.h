@@ -53,14 +53,19 @@ struct Contraction {
   Launch epilogue;
 };
 
+struct Program;
+
 struct DispatcherCall {
   std::string op;
   Attributes args;  // each tensor among them is a null Value, and stands for the next operand
   std::vector<View> operands;
-  std::vector<int> mutated;  // the buffers that it writes in place
+  std::vector<int> numbers;  // the operands that stand for Python floats
+ std::vector<int> mutated;  // the buffers that it writes in place
   std::vector<int> results; // the buffers that the returned tensors become
   std::string fallback_reason;  // empty for a library call
   bool has_effects = false;
+  std::vector<int> binds;
+  std::vector<std::shared_ptr<const Program>> bodies;  // of a branch or a loop, whose `args` are of no use
 };
 
 struct Step {
@@ -70,6 +75,7 @@ struct Step {
   std::vector<Origin> origins;
   std::vector<int> allocate_before;
   std::vector<int> release_after;
+  std::vector<SizeRule> rules_after;
 };
 
 /// For reports and profiles.
@@ -97,6 +103,7 @@ struct Program {
   std::vector<Sizes> slots;  // each is as large as the largest of its sizes, in bytes
   std::vector<Kernel> kernels;
   std::vector<std::string> kernel_texts;
+  std::vector<SizeRule> first_rules;
   std::vector<Step> steps;
   std::vector<Segment> segments;
   std::vector<View> results;  // for the graph's outputs that are not written into inputs

@@ -37,6 +37,25 @@ void add_origins(const Task& task, std::vector<Origin>& origins) {
   
 }
 
+/// Each rule runs as soon as the last of its late sizes is known.
+void place_rules(std::span<const SizeRule> rules, Program& program) {
+  std::unordered_map<int, int> known_after;
+  for (int position = 0; position < std::ssize(program.steps); ++position) {
+    if (const auto* call = std::get_if<DispatcherCall>(&program.steps[position].action)) {
+      for (const int symbol : call->binds) known_after[symbol] = position;
+    }
+  }
+  for (const SizeRule& rule : rules) {
+    int position = kNone;
+    rule.expr.any_atom([&](const Atom& atom) {
+      if (atom.is_late && known_after.contains(atom.id)) position = std::max(position, known_after[atom.id]);
+      return false;
+    });
+    if (rule.symbol >= 0) known_after[rule.symbol] = position;
+    (position == kNone ? program.first_rules : program.steps[position].rules_after).push_back(rule);
+  }
+}
+
 }  // namespace
 
 Program schedule(const Graph& graph, const Capabilities& capabilities) {
@@ -76,6 +95,7 @@ Plan plan = lower(graph, capabilities);
       step.action = std::move(launch);
     }
   }
+  place_rules(std::span(graph.late.rules).subspan(graph.inherited_rules), program);
   plan_memory(program);
   program.segments = find_segments(program);
   return program;

@@ -49,7 +49,7 @@ class Segmenter {
     if (const auto* call = std::get_if<DispatcherCall>(&step.action)) {
       // A library allocates its own results, which would then lie in the graph's pool.
       const auto outlives = [&](int result) { return last_use_[result] >= end; };
-      if (call->has_effects || !call->fallback_reason.empty() || std::ranges::any_of(call->results, outlives)) return false;
+      if (call->has_effects || !call->bodies.empty() || !call->fallback_reason.empty() || std::ranges::any_of(call->results, outlives)) return false;
     }
     return std::ranges::all_of(buffers_of(step), [&](int id) {
       const Buffer& buffer = program_.buffers[id];

@@ -27,6 +27,9 @@ struct Range {
   bool within(int64_t least, int64_t most) const { return low >= least && high <= most; }
 };
 
+/// Sizes stay far enough from the limits of int64 that their sums do not overflow.
+inline constexpr int64_t kLargestSize = int64_t{1} << 48;
+
 enum class AtomKind : uint8_t {
   Index,  // a loop variable, in [0, extent)
   Data,   // an index read from a tensor, in [0, extent)
@@ -52,7 +55,7 @@ class Expr {
   Expr(int64_t constant = 0) : constant_(constant) {}
   explicit Expr(const AtomPtr& atom);
 
-  static Expr size(int id, Range range, int64_t hint);
+  static Expr size(int id, Range range, int64_t hint, bool is_late = false);
   static Expr index(int id, const Expr& extent);
   static Expr data(int id, const Expr& extent);
 
@@ -83,6 +86,8 @@ class Expr {
   bool any_atom(FunctionRef<bool(const Atom&)> predicate) const;
   bool uses(AtomKind kind) const;
   bool uses(const Expr& symbol) const;
+  /// Whether it uses a size that depends on data.
+  bool is_late() const;
   /// `c` where this is `c * symbol + rest` and neither `c` nor `rest` uses the symbol.
   std::optional<Expr> slope(const Expr& symbol) const;
 
@@ -113,6 +118,7 @@ struct Atom {
   std::vector<AtomPtr> factors;
   Range range;
   int64_t hint = 0;
+  bool is_late = false;
 
   bool is_symbol() const { return kind <= AtomKind::Size; }
 };

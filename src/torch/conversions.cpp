@@ -44,31 +44,33 @@ c10::OperatorHandle find_op(const std::string& name) {
       name.substr(0, dot).c_str(), dot == std::string::npos ? "" : name.c_str() + dot + 1);
 }
 
-Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type,
-                       FunctionRef<Attribute(const at::Tensor&)> tensor,
-                       FunctionRef<Expr(const c10::SymInt&)> integer) {
-  if (value.isNone()) return {};
-  if (value.isTensor()) return value.toTensor().defined() ? tensor(value.toTensor()) : Attribute();
+Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, FunctionRef<Attribute(const c10::IValue&)> traced) {
+if (value.isNone()) return {};
+  if (value.isTensor()) return value.toTensor().defined() ? traced(value) : Attribute();
   const c10::TypePtr plain = without_optional(type);
   if (plain->kind() == c10::TypeKind::ScalarTypeType) return to_dtype(value.toScalarType());
-  if (value.isBool() || value.isSymBool()) return value.toSymBool().guard_bool(__FILE__, __LINE__);
-  if (value.isInt() || value.isSymInt()) return integer(value.toSymInt());
-  if (value.isDouble() || value.isSymFloat()) return value.toSymFloat().guard_float(__FILE__, __LINE__);
+  if (value.isSymBool() || value.isSymInt() || value.isSymFloat()) return traced(value);
+  if (value.isBool()) return value.toBool();
+  if (value.isInt()) return value.toInt();
+  if (value.isDouble()) return value.toDouble();
   if (value.isString()) return value.toStringRef();
   if (value.isDevice()) return value.toDevice().str();
   require(value.isList(), "an argument of type ", value.tagKind(), " is not traced");
   Attributes elements;
   for (const c10::IValue& element : value.toListRef())
-    elements.push_back(to_attribute(element, plain->containedType(0), tensor, integer));
+    elements.push_back(to_attribute(element, plain->containedType(0), traced));
   return elements;
 }
 
 c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std::span<const int64_t> sizes,
-                      FunctionRef<at::Tensor()> next_tensor) {
+                      FunctionRef<c10::IValue()> next_operand) {
   if (attribute.is_none())
     return type->kind() == c10::TypeKind::TensorType ? c10::IValue(at::Tensor()) : c10::IValue();
   const c10::TypePtr plain = without_optional(type);
-  if (attribute.is<Value*>()) return next_tensor();
+  if (attribute.is<Value*>()) {
+    const c10::IValue operand = next_operand();
+    return operand.isTensor() ? operand : number_as(operand.toScalar(), plain);
+  }
   if (attribute.is<bool>()) return number_as(attribute.as<bool>(), plain);
   if (attribute.is<Expr>()) return number_as(attribute.as<Expr>().evaluate(sizes), plain);
   if (attribute.is<double>()) return number_as(attribute.as<double>(), plain);
@@ -79,7 +81,7 @@ c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std:
   }
   c10::impl::GenericList list(plain->containedType(0));
   for (const Attribute& element : attribute.as<Attributes>())
-    list.push_back(to_ivalue(element, plain->containedType(0), sizes, next_tensor));
+    list.push_back(to_ivalue(element, plain->containedType(0), sizes, next_operand));
   return list;
 }
 

@@ -14,13 +14,11 @@ c10::ScalarType to_scalar_type(DType dtype);
 
 c10::OperatorHandle find_op(const std::string& name);
 
-/// `tensor` and `integer` convert the leaves that only a trace knows.
-Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type,
-                       FunctionRef<Attribute(const at::Tensor&)> tensor,
-                       FunctionRef<Expr(const c10::SymInt&)> integer);
-/// `next_tensor` is asked once for each tensor in the attribute, in order.
+/// `traced` converts the leaves that only a trace knows: tensors and symbolic numbers.
+Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, FunctionRef<Attribute(const c10::IValue&)> traced);
+/// `next_operand` is asked once for each value in the attribute, in order.
 c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std::span<const int64_t> sizes,
-                      FunctionRef<at::Tensor()> next_tensor);
+                      FunctionRef<c10::IValue()> next_operand);
 
 /// Calls `visit` on the value, or on each element if it is a list.
 void for_each_leaf(const c10::IValue& value, FunctionRef<void(const c10::IValue&)> visit);

@@ -72,17 +72,19 @@ class Checked:
     """Each call asserts that `fn` is compiled whole, with just the named fallbacks, and acts as eager."""
 
     def __init__(
-        self, fn, device, *, fallbacks=(), tolerance=None, fullgraph=True, dynamic=False, **settings
+        self, fn, device, *, fallbacks=(), tolerance=None, fullgraph=True, dynamic=False, dynamic_dims=(), **settings
     ):
         self.fn, self.device, self.fallbacks, self.tolerance = fn, device, set(fallbacks), tolerance
         self.compiled = torch.compile(
             fn, backend=firesteel.backend, fullgraph=fullgraph, dynamic=dynamic, **settings
         )
-        self.graphs = []
+        self.graphs, self.dynamic_dims = [], dynamic_dims
 
     def __call__(self, *args):
         theirs, ours = copied(args, self.device), copied(args, self.device)
         expected = self.fn(*theirs)
+        for dim in self.dynamic_dims:
+            torch._dynamo.mark_dynamic(ours[0], dim)
         with recording() as graphs:
             actual = self.compiled(*ours)
         self.graphs += graphs

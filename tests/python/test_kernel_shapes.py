@@ -70,7 +70,8 @@ def test_a_decoding_step_takes_few_kernels(check, generates_cuda, dtype, span):
 
 
 def test_products_with_unaligned_sizes(check):
-    check(lambda x, w: (x + 1) @ w.t(), torch.randn(260, 301) / 4, torch.randn(259, 301) / 4)
+    x, weight, bias = (torch.randn(shape).half() / 4 for shape in [(261, 301), (259, 301), (259,)])
+    check(lambda x, w, b: (F.linear(x + 1, w, b), x.t() @ x, w.t() @ w), x, weight, bias)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int64, torch.int8])

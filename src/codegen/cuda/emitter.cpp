@@ -16,7 +16,7 @@ class KernelEmitter {
     declare_memory();
     out_.line("const int thread = threadIdx.x;");
     out_.line("let_next_kernel_start();");
-    if (std::ranges::any_of(plan_.main_nests(), [&](const NestPlan& nest) { return !weights_of(nest).empty(); })) {
+    if (is_worth_prefetching()) {
       const auto scope = out_.block();
       out_.line("const Index block = blockIdx.x;");
       for_own_nest([&](const NestPlan& nest) { prefetch_weights(nest); });
@@ -140,15 +140,22 @@ class KernelEmitter {
     return found;
   }
 
-  /// Memory would be idle while the previous kernel ends. The amount is what the cache can keep.
+  /// Memory would be idle while the previous kernel ends. More than this is evicted before it is used.
+  bool is_worth_prefetching() const {
+    const int64_t kMostBytes = int64_t{getenv("FS_PF") ? atoi(getenv("FS_PF")) : 9} << 20;
+    int64_t bytes = 0;
+    for (const NestPlan& nest : plan_.main_nests()) {
+      for (const Weights& weights : weights_of(nest))
+        bytes += (weights.length * nest.rows.units).hint() * byte_size(kernel_.buffers[weights.buffer].dtype);
+    }
+    return bytes > 0 && bytes <= kMostBytes;
+  }
+
   void prefetch_weights(const NestPlan& nest) {
     constexpr int kLine = 128;
-    const int64_t kBytesForEachThread = getenv("FS_PF") ? atoi(getenv("FS_PF")) : 128;
-    const std::vector<Weights> all = weights_of(nest);
-    for (const Weights& weights : all) {
+    for (const Weights& weights : weights_of(nest)) {
       const int bytes = byte_size(kernel_.buffers[weights.buffer].dtype);
-      const Expr length = min(weights.length, nest.group.threads * kBytesForEachThread / bytes / std::ssize(all));
-      out_.line("for (Index k = ", thread_in(nest.group), " * ", kLine / bytes, "; active && k < ", out_.index(length), "; k += ",
+      out_.line("for (Index k = ", thread_in(nest.group), " * ", kLine / bytes, "; active && k < ", out_.index(weights.length), "; k += ",
                 nest.group.threads * kLine / bytes, ") prefetch(b", weights.buffer, " + ", out_.index(weights.start), " + k);");
     }
   }

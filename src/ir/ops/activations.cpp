@@ -11,6 +11,9 @@ Tensor elu(Tensor x, double negative_scale, double positive_scale, double input_
 
 Tensor ramp(Tensor x) { return minimum(maximum(x + 3, 0), 6); }
 
+/// On CUDA eager multiplies by a float32 constant, whatever the dtype.
+Tensor sixth(Tensor x) { return x.builder->on_cpu() ? x / 6 : x * (1.0F / 6); }
+
 /// A threshold is compared at the tensor's own precision.
 Tensor limit(Call& call, int position) { return widen(call.operand(position, call.type(0).dtype)); }
 
@@ -65,8 +68,8 @@ void define_activations(OpTable& table) {
   });
   floats({"silu"}, [](Tensor x) { return x / (1 + exp(-x)); });
   floats({"mish"}, [](Tensor x) { return x * tanh(log1p(exp(x))); });
-  floats({"hardsigmoid"}, [](Tensor x) { return ramp(x) / 6; });
-  floats({"hardswish"}, [](Tensor x) { return x * ramp(x) / 6; });
+  floats({"hardsigmoid"}, [](Tensor x) { return sixth(ramp(x)); });
+  floats({"hardswish"}, [](Tensor x) { return sixth(x * ramp(x)); });
   floats({"_prelu_kernel"}, [](Tensor x, Tensor slope) { return where(x > 0, x, x * slope); });
   floats({"leaky_relu"}, [](Call& call, Tensor x) { return where(x > 0, x, x * call.real(1)); });
   floats({"elu"}, [](Call& call, Tensor x) {

@@ -158,7 +158,7 @@ void define_functions(OpTable& table) {
   table.define({"pow.Scalar"}, pointwise({0, 1}, Domain::Floats,
                                          [](Call&, const Tensors& x) { return map(Pow, {x[0], x[1]}); }));
   define_pointwise(table, {"pow.Tensor_Scalar"}, {0, 1}, Domain::Numbers,
-                   [](Call& call, const Tensors& x) { return power(x[0], call.real(1)); });
+                   [](Call& call, const Tensors& x) { return call.arg(1).is<Value*>() ? map(Pow, {x[0], x[1]}) : power(x[0], call.real(1)); });
   binary({"bitwise_and.Tensor", "bitwise_and.Scalar", "bitwise_and.Scalar_Tensor"}, Domain::Integers, And);
   binary({"bitwise_or.Tensor", "bitwise_or.Scalar", "bitwise_or.Scalar_Tensor"}, Domain::Integers, Or);
   binary({"bitwise_xor.Tensor", "bitwise_xor.Scalar", "bitwise_xor.Scalar_Tensor"}, Domain::Integers, Xor);
@@ -254,7 +254,7 @@ void define_pointwise(OpTable& table, OpTable::Names names, std::vector<int> pos
 
 Tensor scaled(Call& call, Tensor x, int position) {
   if (call.arg(position) == Attribute(1)) return x;
-  require(is_float(x.dtype()) || !call.arg(position).is<double>(), "a real number scales integers");
+  require(is_float(x.dtype()) || !call.is_real(position), "a real number scales integers");
   return x * call.operand(position, x.dtype());
 }
 

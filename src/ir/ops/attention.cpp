@@ -84,7 +84,7 @@ Results flash_attention_on_cpu(Call& call) {
   require(is_float(dtype) && call.real(3) == 0, "it is lowered for floats, without dropout");
   for (const int position : {0, 1, 2}) {
     require(call.type(position).rank() == 4 && call.type(position).dtype == dtype, "the operands do not fit");
-    require(call.assume().below(0, call.type(position).numel()), "an operand is empty");
+    if (call.assume().same(call.type(position).numel(), 0)) unsupported("an operand is empty");
   }
   const Attention attention = read_attention(call, {.bias = 5, .dropout = 3, .causal = 4, .scale = 6});
   require(call.assume().same(attention.key.sizes(), attention.value.sizes()) &&

@@ -69,7 +69,17 @@ Expr Call::integer(size_t position) const {
   const Attribute& given = arg(position);
   if (given.is<bool>()) return given.as<bool>() ? 1 : 0;
   require(given.is<Expr>(), "argument ", position, " is not an integer");
-  return given.as<Expr>();
+  return assume().refined(given.as<Expr>());
+}
+
+Sizes Call::sizes(size_t position) const {
+  Sizes given = arg(position).sizes();
+  for (Expr& size : given) size = assume().refined(size);
+  return given;
+}
+
+bool Call::is_real(size_t position) const {
+  return arg(position).is<double>() || (arg(position).is<Value*>() && !is_tensor(position));
 }
 
 Sizes Call::per_dim(size_t position, int count) const {
@@ -123,8 +133,8 @@ DType result_type(const Call& call, std::span<const int> positions) {
     const Attribute& arg = call.arg(position);
     size_t group = 2;
     DType dtype = arg.is<bool>() ? DType::Bool : DType::I64;
-    if (arg.is<double>()) dtype = call.default_float();
-    if (arg.is<Value*>()) {
+    if (call.is_real(position)) dtype = call.default_float();
+if (call.is_tensor(position)) {
       dtype = call.type(position).dtype;
       group = call.type(position).rank() > 0 ? 0 : 1;
     }

@@ -23,7 +23,9 @@ class Call : public Builder {
   bool needs_result(size_t position) const { return uses_.empty() || uses_[node_.results[position]->id] > 0; }
   const Attribute& arg(size_t position) const;
   bool has(size_t position) const { return position < node_.args.size() && !arg(position).is_none(); }
-  bool is_tensor(size_t position) const { return has(position) && arg(position).is<Value*>(); }
+  bool is_tensor(size_t position) const { return has(position) && arg(position).is<Value*>() && !node_.operand(position)->type.is_number; }
+  /// A Python float, whether it is fixed or changes.
+  bool is_real(size_t position) const;
 
   /// The operand's type, with the strides that it has in eager.
   const TensorType& type(size_t position) const;
@@ -43,7 +45,7 @@ class Call : public Builder {
   Expr integer(size_t position) const;
   /// Specialises the program if the integer is symbolic.
   int64_t fixed(size_t position) const { return assume().specialize(integer(position)); }
-  Sizes sizes(size_t position) const { return arg(position).sizes(); }
+  Sizes sizes(size_t position) const;
   /// A list in which one entry stands for all, as in `kernel_size`.
   Sizes per_dim(size_t position, int count) const;
   double real(size_t position) const;

@@ -63,8 +63,9 @@ Tensor arange(Call& call, int bounds) {
   const Expr start = bounds > 1 ? call.integer(0) : 0;
   const int64_t step = bounds > 2 ? call.fixed(2) : 1;
   const Expr distance = (call.integer(end) - start) * (step < 0 ? -1 : 1);
-  require(step != 0 && !call.assume().below(distance, 0), "the bounds do not suit the step");
-  const Expr count = ceildiv(distance, std::abs(step));
+  require(step != 0, "the step is zero");
+require(!call.assume().below(distance, 0), "the bounds do not suit the step");
+const Expr count = call.assume().as_size(ceildiv(distance, std::abs(step)));
   return call.iota(start + Expr::index(0, count) * step, {count}, dtype);
 }
 
@@ -109,8 +110,8 @@ DType dtype_option(const Call& call, int position, DType otherwise) {
 }
 
 Sizes checked_sizes(const Call& call, int position) {
-  const Sizes sizes = call.sizes(position);
-  for (const Expr& size : sizes) require(!call.assume().below(size, 0), "a size is negative");
+  Sizes sizes = call.sizes(position);
+for (Expr& size : sizes) size = call.assume().as_size(size);
   return sizes;
 }
 

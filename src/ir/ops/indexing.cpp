@@ -137,8 +137,7 @@ Target elements_of(Call& call) {
   const Target target = target_of(call, kElements);
   require(target.index.rank() == target.base.rank(), "the index has another rank");
   for (int dim = 0; dim < target.base.rank(); ++dim) {
-    require(dim == target.dim || !call.assume().below(target.base.size(dim), target.index.size(dim)),
-            "the index is too large");
+    if (dim != target.dim) require(!call.assume().below(target.base.size(dim), target.index.size(dim)), "the index is too large");
   }
   return target;
 }
@@ -152,7 +151,7 @@ Tensor write_slices(Call& call, Combiner combiner, IndexRules rules, Tensor upda
   Target target = slices_of(call, rules);
   Sizes sizes = target.base.sizes();
   sizes[target.dim] = target.index.size(0);
-  require(broadcasts || call.assume().same(at_least_1d(updates).sizes(), sizes), "the source does not fit");
+  if (!broadcasts) require(call.assume().same(at_least_1d(updates).sizes(), sizes), "the source does not fit");
   target.index = along(target.index, target.dim, target.base.rank());
   return write(call, combiner, target, expand(updates, sizes));
 }
@@ -237,7 +236,9 @@ void define_writes(OpTable& table) {
 
 Tensor checked_index(Tensor index, const Expr& size, IndexRules rules) {
   require(index.dtype() == DType::I64 || index.dtype() == DType::I32, "the index is ", index.dtype());
-  require(index.builder->assume().below(0, size), "the indexed dimension is empty");
+  // A bad index reads element zero, which must therefore exist.
+  const Expr is_fine = size.is_late() ? 1 - equal(size, 0) * less(0, index.numel()) : less(0, size);
+  require(Question(index.builder->assume(), {is_fine}), "the indexed dimension is empty");
   const Tensor limit = index.builder->iota(size);
   index = cast(index, DType::I64);
   if (rules.wraps) index = where(index < 0, index + limit, index);
@@ -257,6 +258,9 @@ Tensor select_along(Tensor x, int dim, Tensor index) {
 }
 
 void define_indexing(OpTable& table) {
+  // These find out a size, which the program then waits for.
+  table.define_library({"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "repeat_interleave.Tensor", "bincount"});
+  table.define_library({"_local_scalar_dense"});
   define_reads(table);
   define_writes(table);
 }

@@ -35,39 +35,49 @@ bool suits_cuda_loops(const Call& call, Form form, Tensor a, Tensor b) {
          (a.numel() * b.size(2)).hint() <= kSmallProduct;
 }
 
-/// Tensor cores need each line of a matrix to start at a multiple of 16 bytes.
-Sizes padded_strides(Sizes sizes, DType dtype) {
-  const int64_t lanes = 16 / byte_size(dtype);
-  sizes.back() = ceildiv(sizes.back(), lanes) * lanes;
-  return contiguous_strides(sizes);
-}
-
-Tensor with_aligned_lines(Call& call, int position) {
+/// The operand with zeros after the end of its last dimensions. A matrix and its transpose share one copy.
+Tensor zero_padded(Call& call, int position, const Sizes& last_sizes) {
   const TensorType& type = call.type(position);
   const int last = type.rank() - 1;
-  const bool by_columns = type.strides[last] != 1 && type.strides[last - 1] == 1;
   Tensor x = call.tensor(position);
-  if (divide_exactly(type.strides[by_columns ? last : last - 1] * byte_size(type.dtype), 16))
-    return restride(x, type.strides);
-  // A matrix and its transpose share one copy.
-  if (by_columns) x = transpose(x, last - 1, last);
-  Sizes strides = padded_strides(x.sizes(), type.dtype);
-  x = restride(x, strides);
+  Sizes sizes = type.sizes;
+  for (int back = 0; back <= std::min(last, 1); ++back) {
+    if (sizes[last - back] != 1) sizes[last - back] = last_sizes[1 - back];
+  }
+  if (sizes == type.sizes) return restride(x, type.strides);
+  const bool by_columns = last > 0 && type.strides[last] != 1 && type.strides[last - 1] == 1;
+  if (by_columns) {
+    x = transpose(x, last - 1, last);
+    std::swap(sizes[last - 1], sizes[last]);
+  }
+  const Sizes index = indices_over(sizes);
+  Sizes inside;
+  for (int dim = 0; dim <= last; ++dim) inside.push_back(x.size(dim) - 1 - index[dim]);
+  Sizes strides = contiguous_strides(sizes);
+  x = restride(piecewise(sizes, {{x, index, inside}, {call.constant(0.0, x.dtype()), {}, {}}}), strides);
   if (!by_columns) return x;
   std::swap(strides[last - 1], strides[last]);
   return restride(transpose(x, last - 1, last), strides);
 }
 
+/// cuBLAS is several times slower unless each line of each matrix is a multiple of 16 bytes long.
 Tensor by_cublas(Call& call, Form form, Tensor a, Tensor b, const Sizes& sizes) {
   // From here on the product takes far longer than a copy of its operands.
   constexpr int64_t kWorthPadding = 256;
   Attributes args = call.args_in_eager_layout();
-  TensorType type = call.type_for(a.dtype(), sizes);
-  if (std::min({a.size(1).hint(), a.size(2).hint(), b.size(2).hint()}) >= kWorthPadding) {
-    for (const int position : {form.first, form.first + 1}) args[position] = with_aligned_lines(call, position).value;
-    type.strides = padded_strides(sizes, a.dtype());
-  }
-  return call.call_library_into(call.node().op, std::move(args), std::move(type));
+  if (std::min({a.size(1).hint(), a.size(2).hint(), b.size(2).hint()}) < kWorthPadding || !is_half(a.dtype()))
+    return call.call_library_into(call.node().op, std::move(args), call.type_for(a.dtype(), sizes));
+  const auto aligned = [](const Expr& size) { return size.is_constant() ? ceildiv(size, 8) * 8 : size; };
+  const bool rows_are_lines = call.type(form.first).strides.back() != 1;
+  const Expr rows = rows_are_lines ? aligned(a.size(1)) : a.size(1);
+  const Expr depth = aligned(a.size(2));
+  const Expr columns = aligned(b.size(2));
+  args[form.first] = zero_padded(call, form.first, {rows, depth}).value;
+  args[form.first + 1] = zero_padded(call, form.first + 1, {depth, columns}).value;
+  if (form.first > 0) args[0] = zero_padded(call, 0, {rows, columns}).value;
+  Sizes padded = sizes;
+  std::tie(padded[padded.size() - 2], padded.back()) = std::pair(rows, columns);
+  return reindex(call.call_library_into(call.node().op, std::move(args), call.type_for(a.dtype(), padded)), sizes, indices_over(sizes));
 }
 
 Tensor finish_product(Call& call, Form form, Tensor product) {
@@ -92,8 +102,7 @@ Tensor product_op(Call& call, Form form) {
     a = reshape(a, {1, a.rank() == 2 ? a.size(0) : 1, a.size(-1)});
     b = reshape(b, {1, b.size(0), b.rank() == 2 ? b.size(1) : 1});
   }
-  require(call.assume().same(a.size(0), b.size(0)) && call.assume().same(a.size(2), b.size(1)),
-          "the sizes do not fit");
+  require(call.assume().same({a.size(0), a.size(2)}, Sizes{b.size(0), b.size(1)}), "the sizes do not fit");
 
   const bool streams = is_half(dtype) && is_thin(a);
   if (is_float(dtype) && !is_tiny(a, b)) {

@@ -1,7 +1,7 @@
 // Ops that copy elements to places that sizes alone decide.
 #include <algorithm>
 
-#include "ir/ops/op_table.h"
+#include "ir/ops/creation.h"
 
 namespace firesteel {
 namespace {
@@ -112,7 +112,7 @@ ViewIndex padded(Call& call) {
   const size_t rank = result.sizes.size();
   require(amounts.size() % 2 == 0 && amounts.size() <= 2 * rank, "the padding has the wrong length");
   for (size_t k = 0; k < amounts.size(); ++k) result.sizes[rank - 1 - k / 2] += amounts[k];
-  for (const Expr& size : result.sizes) require(!call.assume().below(size, 0), "a size is negative");
+  for (Expr& size : result.sizes) size = call.assume().as_size(size);
   result.index = indices_over(result.sizes);
   for (size_t k = 0; k < amounts.size(); k += 2) result.index[rank - 1 - k / 2] += -amounts[k];
   return result;
@@ -177,10 +177,10 @@ Tensor roll(Call& call) {
 
 Tensor repeat(Call& call) {
   const Tensor x = call.tensor(0);
-  Sizes sizes = call.sizes(1);
-  const int added = static_cast<int>(sizes.size()) - x.rank();
+  Sizes sizes = checked_sizes(call, 1);
+const int added = static_cast<int>(sizes.size()) - x.rank();
   require(added >= 0, "it drops dimensions");
-  for (const Expr& count : sizes) require(!call.assume().below(count, 0), "a count is negative");
+  
   Sizes index;
   for (int dim = 0; dim < x.rank(); ++dim) {
     sizes[dim + added] *= x.size(dim);

@@ -8,7 +8,9 @@ Sizes contiguous(Call& /*call*/, const Sizes& sizes) { return contiguous_strides
 
 Sizes elementwise(Call& call, const Sizes& sizes) {
   std::vector<Layout> operands;
-  for (const Value* operand : call.node().operands()) operands.push_back(operand->type);
+  for (const Value* operand : call.node().operands()) {
+ if (!operand->type.is_number) operands.push_back(operand->type);
+}
   return operands.empty() ? contiguous_strides(sizes) : elementwise_strides(sizes, operands, call.assume());
 }
 

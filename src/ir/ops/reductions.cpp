@@ -26,8 +26,7 @@ class Folding {
 
   Tensor fold(Combiner combiner, Tensor x) const {
     const bool has_identity = combiner == Combiner::Sum || combiner == Combiner::Product;
-    require(has_identity || x.builder->assume().below(0, product(permuted(x.sizes(), dims))),
-            "there is no element");
+    if (!has_identity) require(x.builder->assume().below(0, product(permuted(x.sizes(), dims))), "there is no element");
     return reduce(combiner, x, dims, true);
   }
 
@@ -204,6 +203,7 @@ void define_reductions(OpTable& table) {
   table.define({"std_mean.correction"}, [](Call& call) { return spread(call, true, true); });
   table.define({"linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", "norm.Scalar"},
                vector_norm);
+  table.define_library({"sort", "sort.stable", "topk"});
   table.define({"logsumexp"}, logsumexp);
   table.define({"cumsum"}, [](Call& call) { return cumulative(call, Sum); });
   table.define({"cumprod"}, [](Call& call) { return cumulative(call, Product); });

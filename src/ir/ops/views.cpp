@@ -35,6 +35,15 @@ Layout transposed(const Layout& x, int a, int b) {
   return permuted(x, order);
 }
 
+/// A bound from data, brought into [0, size]. If its range does not tell how, the program works it out.
+Expr late_bound(const Expr& given, const Expr& size, Assumptions& assume) {
+  const Expr near = max(min(given, size), -size);
+  const auto shown = [&](const Expr& a, const Expr& b) { return assume.decide(at_least(a, b)).value_or(false); };
+  if (shown(given, 0) && shown(size, given)) return given;
+  if (shown(-1, given) && shown(given, -size)) return given + size;
+  return assume.define(near + less(near, 0) * size, size);
+}
+
 // The rules that scatter ops share take the position of their first argument after the tensors.
 
 Layout slice(Call& call, Layout x, int first) {
@@ -48,24 +57,26 @@ Assumptions& assume = call.assume();
     constexpr int64_t kBeyondAnySize = int64_t{1} << 60;
     if (given.is_constant() && given.constant() > kBeyondAnySize) return size;
     if (given.is_constant() && given.constant() < -kBeyondAnySize) return Expr(0);
+    if (given.is_late() || size.is_late()) return late_bound(given, size, assume);
     if (assume.below(given, 0)) return assume.below(given + size, 0) ? Expr(0) : given + size;
     return assume.below(size, given) ? size : given;
   };
   const Expr start = bound(first + 1, 0);
   const Expr end = bound(first + 2, size);
-  const Expr step = call.integer(first + 3);
+  Expr step = call.integer(first + 3);
   require(assume.below(0, step), "the step is not positive");
-  x = narrowed(std::move(x), dim, start, assume.below(end, start) ? 0 : floordiv(end - start - 1, step) + 1);
+  // A step beyond the size picks one element either way, and could overflow a stride.
+  if (step.is_late()) step = assume.define(min(assume.refined(step) - 1, size), size) + 1;
+  const std::optional<bool> is_empty = assume.decide(less(end, start));
+  const Expr length = floordiv(end - start - 1, step) + 1;
+  x = narrowed(std::move(x), dim, start, !is_empty ? assume.define(max(length, 0), size) : *is_empty ? 0 : assume.as_size(length));
   x.strides[dim] *= step;
   return x;
 }
 
 Layout select(Call& call, Layout x, int first) {
   const int dim = existing_dim(call, x, first);
-  Expr index = call.integer(first + 1);
-  if (call.assume().below(index, 0)) index += x.sizes[dim];
-  require(!call.assume().below(index, 0) && call.assume().below(index, x.sizes[dim]),
-          "the index is out of range");
+  const Expr index = wrapped_index(call.integer(first + 1), x.sizes[dim], x.sizes[dim], call.assume());
   return without(narrowed(std::move(x), dim, index, 1), dim);
 }
 
@@ -91,12 +102,14 @@ Layouts expand_view(Call& call, const Layout& x) {
   for (int dim = result.rank(); dim-- > 0;) {
     Expr& size = result.sizes[dim];
     if (dim < added) {
-      if (size == 1 && x.rank() > 0) result.strides[dim] = result.sizes[dim + 1] * result.strides[dim + 1];
-    } else if (size == -1 || call.assume().same(size, x.sizes[dim - added])) {
+      size = call.assume().as_size(size);
+ if (size == 1 && x.rank() > 0) result.strides[dim] = result.sizes[dim + 1] * result.strides[dim + 1];
+    } else if (size != -1 && !call.assume().same(size, x.sizes[dim - added]) && call.assume().same(x.sizes[dim - added], 1)) {
+      size = call.assume().as_size(size);
+    } else {
+      if (size != -1) require(call.assume().same(size, x.sizes[dim - added]), "it expands a size that is not one");
       size = x.sizes[dim - added];
       result.strides[dim] = x.strides[dim - added];
-    } else {
-      require(call.assume().same(x.sizes[dim - added], 1), "it expands a size that is not one");
     }
   }
   return {result};
@@ -105,8 +118,12 @@ Layouts expand_view(Call& call, const Layout& x) {
 Layouts squeeze(Call& call, Layout x) {
   const Dims dims = call.has(1) ? call.dims(1, x.rank()) : all_dims(x.rank());
   for (int dim = x.rank(); dim-- > 0;) {
-    if (std::ranges::count(dims, dim) != 0 && call.assume().same(x.sizes[dim], 1))
+    if (std::ranges::count(dims, dim) == 0) continue;
+    if (call.assume().same(x.sizes[dim], 1)) {
       x = without(std::move(x), dim);
+    } else {
+      require(!call.assume().same(x.sizes[dim], 1), "a size that depends on data is one, which would change the rank");
+    }
   }
   return {x};
 }
@@ -122,9 +139,8 @@ Layouts split_into(Call& call, const Layout& x, int dim, const Sizes& lengths) {
   Layouts parts;
   Expr start = 0;
   for (const Expr& length : lengths) {
-    require(!call.assume().below(length, 0), "a length is negative");
-    parts.push_back(narrowed(x, dim, start, length));
-    start += length;
+parts.push_back(narrowed(x, dim, start, call.assume().as_size(length)));
+start += call.assume().refined(length);
   }
   require(call.assume().same(start, x.sizes[dim]), "the lengths do not add up to the size");
   return parts;
@@ -155,22 +171,23 @@ Layouts unfold(Call& call, Layout x) {
   const Expr step = call.integer(3);
   if (x.rank() == 0) return {{{length}, {0}, x.offset}};
   const int dim = call.dim(1, x.rank());
-  require(!call.assume().below(x.sizes[dim], length) && call.assume().below(0, step),
-          "the window does not fit");
+  require(!call.assume().below(x.sizes[dim], length), "the window does not fit");
+require(call.assume().below(0, step), "the step is not positive");
   x.sizes.push_back(length);
   x.strides.push_back(x.strides[dim]);
-  x.sizes[dim] = floordiv(x.sizes[dim] - length, step) + 1;
+  x.sizes[dim] = call.assume().as_size(floordiv(x.sizes[dim] - length, step) + 1);
   x.strides[dim] *= step;
   return {x};
 }
 
 Sizes inferred_sizes(Call& call) {
   Sizes sizes = call.sizes(1);
-  const Expr numel = call.type(0).numel();
-  if (const auto open = std::ranges::find(sizes, -1); open != sizes.end()) {
+  const Expr numel = call.assume().refined(call.type(0).numel());
+  for (Expr& size : sizes) size = size == -1 ? size : call.assume().as_size(size);
+if (const auto open = std::ranges::find(sizes, -1); open != sizes.end()) {
     const Expr known = -product(sizes);
     require(call.assume().below(0, known), "the size to infer is ambiguous");
-    *open = divide_exactly(numel, known).value_or(floordiv(numel, known));
+    *open = call.assume().as_size(floordiv(numel, known));
   }
   require(call.assume().same(product(sizes), numel), "the number of elements changes");
   return sizes;
@@ -180,7 +197,8 @@ Sizes inferred_sizes(Call& call) {
 Layouts view(Call& call, const Layout& x) {
   Assumptions& assume = call.assume();
   Layout result{inferred_sizes(call), {}, x.offset};
-  if (x.rank() == 0 || assume.same(x.numel(), 0)) {
+  const bool is_late = std::ranges::any_of(result.sizes, &Expr::is_late) || x.numel().is_late();
+  if (x.rank() == 0 || assume.same(x.numel(), 0) || (is_late && same_strides(x.sizes, x.strides, contiguous_strides(x.sizes)))) {
     result.strides = result.sizes == x.sizes ? x.strides : contiguous_strides(result.sizes);
     return {result};
   }

@@ -29,7 +29,7 @@ class CompiledGraph {
     const auto suits = [&](const Entry& entry) {
       args.resize(objects.size());
       args.insert(args.end(), entry.variant->captured().begin(), entry.variant->captured().end());
-      sizes.resize(entry.variant->size_count());
+      sizes.assign(entry.variant->size_count(), 0);
       return entry.variant->matches(args, sizes);
     };
     const auto found = std::ranges::find_if(entries_, suits);
@@ -88,8 +88,9 @@ py::list describe_steps(const Program& program) {
     } else if (const auto* contraction = std::get_if<Contraction>(&step.action)) {
       add("contraction", program.kernel_texts[contraction->epilogue.kernel]);
     } else {
-      const std::string& reason = std::get<DispatcherCall>(step.action).fallback_reason;
-      add(reason.empty() ? "library" : "fallback", reason);
+      const auto& call = std::get<DispatcherCall>(step.action);
+      add(call.fallback_reason.empty() ? "library" : "fallback", call.fallback_reason);
+      for (const auto& body : call.bodies) steps += describe_steps(*body);
     }
   }
   return steps;

@@ -3,6 +3,7 @@
 
 PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception<firesteel::CompileError>(module, "CompileError", PyExc_RuntimeError);
+  firesteel::bind_sizes(module);
   firesteel::bind_trace(module);
   firesteel::bind_compiled_graph(module);
   firesteel::bind_cuda(module);

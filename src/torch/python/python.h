@@ -13,6 +13,7 @@ namespace py = pybind11;
 std::vector<Argument> to_arguments(const py::tuple& args);
 
 void bind_trace(py::module_& module);
+void bind_sizes(py::module_& module);
 void bind_compiled_graph(py::module_& module);
 void bind_cuda(py::module_& module);
 

@@ -4,6 +4,9 @@
 #include "torch/conversions.h"
 #include "torch/python/python.h"
 #include "torch/run/variant.h"
+#include <pybind11/functional.h>
+#include <torch/csrc/utils/python_symnode.h>
+#include "torch/trace/real_node.h"
 
 // Exported by libtorch_python. Its header would double the time that this file takes to compile.
 namespace torch::jit {
@@ -13,14 +16,14 @@ TORCH_PYTHON_API py::object toPyObject(c10::IValue value);  // NOLINT(readabilit
 namespace firesteel {
 namespace {
 
-using PythonDynamism = std::vector<std::vector<std::optional<std::pair<std::string, int64_t>>>>;
+using PythonDynamism = std::vector<std::vector<std::optional<std::tuple<std::string, int64_t, bool>>>>;
 
 std::vector<Dynamism> to_dynamism(const PythonDynamism& given) {
   std::vector<Dynamism> dynamism;
   for (const auto& entries : given) {
     Dynamism& converted = dynamism.emplace_back();
     for (const auto& entry : entries)
-      converted.push_back(entry ? std::optional(DynamicSize{entry->first, entry->second}) : std::nullopt);
+      converted.push_back(entry ? std::optional(std::make_from_tuple<DynamicSize>(*entry)) : std::nullopt);
   }
   return dynamism;
 }
@@ -28,8 +31,8 @@ std::vector<Dynamism> to_dynamism(const PythonDynamism& given) {
 class PythonTrace final : public Trace {
  public:
   PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
-              py::function infer)
-      : Trace(to_arguments(args), to_dynamism(dynamism), std::move(overlaps)),
+              std::vector<int> changing, py::function infer)
+: Trace(to_arguments(args), to_dynamism(dynamism), std::move(overlaps), std::move(changing)),
         args_(args),
         infer_(std::move(infer)) {}
 
@@ -41,6 +44,12 @@ class PythonTrace final : public Trace {
       ++position;
     }
     return inputs;
+  }
+
+  py::object item(const at::Tensor& tensor) {
+    const c10::Scalar element = element_of(tensor);
+    if (!element.isSymFloat()) return torch::jit::toPyObject(element);
+    return py::handle(torch::get_symfloat_class())(element.toSymFloat().toSymNodeImpl());
   }
 
   void finish_with(const py::list& outputs) {
@@ -58,10 +67,12 @@ class PythonTrace final : public Trace {
   }
 
  private:
-  std::optional<c10::SymInt> symbolic_number(const at::Tensor& wrapped) override {
+  std::optional<c10::IValue> symbolic_number(const at::Tensor& wrapped) override {
     const py::gil_scoped_acquire gil;
     const py::object number = py::getattr(py::cast(wrapped), "_wrapped_number", py::none());
-    return number.is_none() ? std::nullopt : std::optional(number.cast<c10::SymInt>());
+    if (number.is_none()) return std::nullopt;
+    if (torch::is_symfloat(number)) return number.cast<c10::SymFloat>();
+    return torch::is_symbool(number) ? c10::IValue(number.cast<c10::SymBool>()) : c10::IValue(number.cast<c10::SymInt>());
   }
 
   std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) override {
@@ -69,9 +80,11 @@ class PythonTrace final : public Trace {
     const py::gil_scoped_acquire gil;
     const Interception real_ops(nullptr);
     py::list objects;
-    for (const c10::IValue& arg : args) objects.append(torch::jit::toPyObject(arg));
+    // A float does not bear on any type.
+    for (const c10::IValue& arg : args) objects.append(torch::jit::toPyObject(arg.isSymFloat() ? c10::IValue(0.5) : arg));
+    const py::cpp_function new_size([this](int64_t least, int64_t most) { return new_late_size(least, most); });
     std::vector<Inferred> results;
-    for (const py::handle result : infer_(op.schema().name(), op.schema().overload_name(), objects)) {
+    for (const py::handle result : infer_(op.schema().name(), op.schema().overload_name(), objects, new_size)) {
       if (!py::isinstance<py::tuple>(result)) {
         Inferred& other = results.emplace_back();
  if (!result.is_none()) other = result.cast<c10::SymInt>();
@@ -87,47 +100,10 @@ class PythonTrace final : public Trace {
   py::function infer_;
 };
 
-/// torch.SymInt turns a node that holds a constant into a plain Python number.
-py::object constant_node(double value) {
-  const py::object real = py::float_(value);
-  return py::module_::import("torch.fx.experimental.sym_node")
-      .attr("SymNode")(real, py::none(), py::type::of(real), real, py::arg("constant") = real);
-}
-
-/// Adds what torch.SymInt's operators call and PyTorch's own binding of C++ nodes lacks.
-void bind_sizes(py::module_& module) {
-  const auto real = [](const c10::SymNode& node) {
-    return constant_node(node->guard_float(__FILE__, __LINE__));
-  };
-  py::class_<ExprNode, c10::SymNodeImpl, c10::intrusive_ptr<ExprNode>>(module, "Size")
-      .def("int_floordiv", &ExprNode::floordiv)
-      .def("pow_by_natural", &ExprNode::pow)
-      .def("and_", &ExprNode::sym_and)
-      .def("or_", &ExprNode::sym_or)
-      .def("sym_ite", &ExprNode::sym_ite)
-      .def("pos", &ExprNode::clone)
-      .def("abs", [](ExprNode& self) { return self.sym_max(self.neg()); })
-      .def("sym_sum",
-           [](ExprNode& self, const std::vector<c10::SymNode>& terms) {
-             c10::SymNode sum = self.wrap_int(0);
-             for (const c10::SymNode& term : terms) sum = sum->add(term);
-             return sum;
-           })
-      .def("sym_float", [=](ExprNode& self) { return real(self.sym_float()); })
-      .def("int_truediv",
-           [=](ExprNode& self, const c10::SymNode& other) { return real(self.truediv(other)); })
-      .def("guard_or_false", &ExprNode::guard_or_false)
-      .def("guard_or_true", &ExprNode::guard_or_true)
-      .def("statically_known_true", &ExprNode::statically_known_true)
-      .def("maybe_as_int", &ExprNode::maybe_as_int)
-      .def("str", &ExprNode::str)
-      .def("_graph_repr", &ExprNode::str);
-}
-
 }  // namespace
 
 void bind_trace(py::module_& module) {
-  bind_sizes(module);
+  
   py::class_<Settings>(module, "Settings").def(py::init<bool>(), py::arg("cuda_graphs"));
   py::class_<Overlap>(module, "Overlap").def("__eq__", [](const Overlap& a, const Overlap& b) {
     return a == b;
@@ -138,13 +114,16 @@ void bind_trace(py::module_& module) {
       .def_readonly("line", &SourceLine::line)
       .def_readonly("code", &SourceLine::code);
   py::class_<PythonTrace>(module, "Trace")
-      .def(py::init<const py::tuple&, const PythonDynamism&, std::vector<Overlap>, py::function>())
+      .def(py::init<const py::tuple&, const PythonDynamism&, std::vector<Overlap>, std::vector<int>, py::function>())
       .def("inputs", &PythonTrace::inputs)
       .def("__enter__", &PythonTrace::begin)
       .def("__exit__", [](PythonTrace& self, const py::args&) { self.end(); })
       .def("set_source",
            [](PythonTrace& self, std::shared_ptr<SourceLine> source) { self.set_source(std::move(source)); })
       .def("depend_on_offsets", &PythonTrace::depend_on_offsets)
+      .def("item", &PythonTrace::item)
+      .def("cond", &PythonTrace::cond)
+      .def("while_loop", &PythonTrace::while_loop)
       .def("overlaps_found", &PythonTrace::overlaps_found)
       .def("finish", &PythonTrace::finish_with)
       .def("variant", [](PythonTrace& self, const std::optional<Settings>& settings) {

@@ -33,22 +33,53 @@ const c10::DimVector sizes = values(view.sizes);
     auto operand = call.operands.begin();
     for (const Attribute& arg : call.args)
       stack.push_back(to_ivalue(arg, schema.arguments()[stack.size()].type(), sizes_,
-                                [&] { return tensor_of(*operand++); }));
+                                [&] {
+      const at::Tensor tensor = tensor_of(*operand);
+      const bool is_number = std::ranges::count(call.numbers, operand++ - call.operands.begin()) != 0;
+      return is_number ? c10::IValue(tensor.item()) : c10::IValue(tensor); }));
     op.callBoxed(stack);
 
     std::vector<at::Tensor> returned;
     for (size_t k = 0; k < stack.size(); ++k) {
       if (is_written(schema.returns()[k])) continue;
       for_each_leaf(stack[k], [&](const c10::IValue& leaf) {
-        if (leaf.isTensor() || leaf.isNone()) returned.push_back(leaf.isTensor() ? leaf.toTensor() : at::Tensor());
+        if (!call.binds.empty() && call.results.empty()) sizes_[call.binds[0]] = leaf.toScalar().toLong();
+ if (leaf.isTensor() || leaf.isNone()) returned.push_back(leaf.isTensor() ? leaf.toTensor() : at::Tensor());
       });
     }
     stack.clear();
+  adopt_all(step, std::move(returned));
+}
+
+void Frame::run_bodies(const std::vector<std::shared_ptr<const Executable>>& bodies, const Step& step) {
+  const auto& call = std::get<DispatcherCall>(step.action);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  std::vector<at::Tensor> operands;
+  for (const View& operand : call.operands) operands.push_back(tensor_of(operand));
+  if (call.op == kBranchOp) {
+    const Executable& branch = *bodies[operands[0].item<bool>() ? 0 : 1];
+    operands.erase(operands.begin());
+    return adopt_all(step, branch.run(std::move(operands), sizes_));
+  }
+  while (bodies[0]->run(operands, sizes_)[0].item<bool>()) std::ranges::move(bodies[1]->run(operands, sizes_), operands.begin());
+  operands.resize(call.results.size());
+  adopt_all(step, std::move(operands));
+}
+
+void Frame::adopt_all(const Step& step, std::vector<at::Tensor> returned) {
+  const auto& call = std::get<DispatcherCall>(step.action);
     if (returned.size() != call.results.size())
 std::erase_if(returned, [](const at::Tensor& tensor) { return !tensor.defined(); });
 TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", returned.size(),
                 " tensors, but its fake implementation ", call.results.size());
-    for (size_t k = 0; k < returned.size(); ++k) {
+    for (size_t k = 0; k < returned.size() && !call.binds.empty(); ++k) {
+    const Sizes& expected = program().buffers[call.results[k]].type.sizes;
+    for (int dim = 0; dim < std::min(std::ssize(expected), returned[k].dim()); ++dim) {
+      const Atom* symbol = expected[dim].as_atom();
+      if (symbol != nullptr && symbol->is_late && std::ranges::count(call.binds, symbol->id) != 0) sizes_[symbol->id] = returned[k].size(dim);
+    }
+  }
+  for (size_t k = 0; k < returned.size(); ++k) {
       const bool is_used = std::ranges::count(step.release_after, call.results[k]) == 0;
       if (is_used) adopt(call, call.results[k], std::move(returned[k]));
     }

@@ -30,7 +30,11 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
   for (const Buffer& buffer : program_.buffers) devices_.emplace_back(buffer.type.device);
   for (const Step& step : program_.steps) {
     const auto* call = std::get_if<DispatcherCall>(&step.action);
-    prepared_.push_back({c10::Device(step.device), call ? std::optional(find_op(call->op)) : std::nullopt});
+    Prepared& prepared = prepared_.emplace_back(Prepared{c10::Device(step.device)});
+    if (call == nullptr) continue;
+    if (call->bodies.empty()) prepared.op = find_op(call->op);
+    for (const auto& body : call->bodies)
+      kernels_compiled_ += prepared.bodies.emplace_back(std::make_shared<Executable>(*body, settings))->kernels_compiled();
   }
   for (const auto& [device, used] : kernel_uses()) {
     std::vector<NamedKernel> kernels;
@@ -96,6 +100,7 @@ std::vector<at::Tensor> Executable::run(std::vector<at::Tensor> inputs, std::spa
   for (const int64_t offset : offsets) slots.push_back(arena.data() + offset);
 
   Frame frame(*this, std::move(inputs), sizes, slots);
+  frame.apply(program_.first_rules);
   size_t next = 0;
   for (const auto& graphs : segments_) {
     frame.run(next, graphs->segment().begin);

@@ -21,6 +21,7 @@ class Executable {
   struct Prepared {
     c10::Device device;
     std::optional<c10::OperatorHandle> op;
+    std::vector<std::shared_ptr<const Executable>> bodies;
   };
 
   /// Compiles the program's kernels.

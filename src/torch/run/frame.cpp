@@ -6,6 +6,7 @@
 #include "codegen/cuda/compiler.h"
 #include "torch/conversions.h"
 #include "torch/run/host.h"
+#include <set>
 
 namespace firesteel {
 
@@ -44,7 +45,24 @@ void Frame::run(size_t begin, size_t end) {
       program().kernels[launch->kernel].target == Target::Cuda ? run_on_cuda(*launch, prepared.device) : run_rows(*launch);
     if (const auto* contraction = std::get_if<Contraction>(&step.action)) run_contraction(*contraction);
     if (prepared.op) run_call(*prepared.op, step);
+    if (!prepared.bodies.empty()) run_bodies(prepared.bodies, step);
+    apply(step.rules_after);
     for (const int buffer : step.release_after) release(buffer);
+  }
+}
+
+void Frame::apply(const std::vector<SizeRule>& rules) {
+  for (const SizeRule& rule : rules) {
+    const int64_t result = value(rule.expr);
+    if (rule.symbol >= 0) sizes_[rule.symbol] = result;
+    if (rule.symbol >= 0 || result != 0) continue;
+    std::set<std::string> values;
+    rule.expr.any_atom([&](const Atom& atom) {
+      if (atom.kind == AtomKind::Size) values.insert(concat('s', atom.id, " = ", sizes_[atom.id]));
+      return false;
+    });
+    raise({rule.message.starts_with("the index is") ? "IndexError" : "RuntimeError",
+           concat(rule.message, ". It needs ", rule.expr, ", and has ", join(values), '.')});
   }
 }
 

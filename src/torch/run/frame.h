@@ -14,6 +14,7 @@ class Frame {
         std::span<std::byte* const> slots);
 
   void run(size_t begin, size_t end);
+  void apply(const std::vector<SizeRule>& rules);
   std::vector<at::Tensor> take_results();
 
   const Program& program() const { return executable_.program(); }
@@ -40,6 +41,8 @@ class Frame {
   // In dispatcher_steps.cpp.
   at::Tensor tensor_of(const View& view) const;
   void run_call(const c10::OperatorHandle& op, const Step& step);
+  void run_bodies(const std::vector<std::shared_ptr<const Executable>>& bodies, const Step& step);
+  void adopt_all(const Step& step, std::vector<at::Tensor> returned);
   void adopt(const DispatcherCall& call, int buffer, at::Tensor result);
 
   const Executable& executable_;

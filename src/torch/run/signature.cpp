@@ -116,15 +116,15 @@ void Signature::add(const Argument& arg, const Dynamism& dynamism) {
 }
 
 Expr Signature::symbol_for(const std::optional<DynamicSize>& dynamic, int64_t value, int64_t least) {
-  // Sizes stay far enough from the limits of int64 that their sums do not overflow.
-  constexpr int64_t kLargest = int64_t{1} << 48;
-  if (!dynamic || value < std::max(least, -kLargest) || value > kLargest) return value;
+  if (dynamic && dynamic->is_unbacked) least = std::min<int64_t>(least, 0);
+  if (!dynamic || value < std::max(least, -kLargestSize) || value > kLargestSize) return value;
   for (size_t id = 0; id < symbols_.size(); ++id) {
-    if (symbol_names_[id] == dynamic->name && symbols_[id].hint() == value) return symbols_[id];
+    if (symbol_names_[id] == dynamic->name && (dynamic->is_unbacked || symbols_[id].hint() == value)) return symbols_[id];
   }
-  const Range range{std::max({least, std::min(dynamic->least, value), -kLargest}), kLargest};
+  const Range range{std::max({least, std::min(dynamic->least, value), -kLargestSize}), kLargestSize};
   symbol_names_.push_back(dynamic->name);
-  return symbols_.emplace_back(Expr::size(static_cast<int>(symbols_.size()), range, value));
+  values_.push_back(value);
+  return symbols_.emplace_back(Expr::size(static_cast<int>(symbols_.size()), range, dynamic->is_unbacked ? std::max<int64_t>(value, 2) : value, dynamic->is_unbacked));
 }
 
 Layout Signature::symbolic_layout(const at::Tensor& tensor, const Dynamism& dynamism) {
@@ -143,7 +143,7 @@ Layout Signature::symbolic_layout(const at::Tensor& tensor, const Dynamism& dyna
     for (const int inner : order) {
       if (inner == dim || layout.sizes[inner] == 1 || !is_derived[inner]) continue;
       const Expr span = layout.strides[inner] * layout.sizes[inner];
-      if (span.hint() == tensor.stride(dim)) return std::optional(span);
+      if (span.evaluate(values_) == tensor.stride(dim)) return std::optional(span);
     }
     return std::optional<Expr>();
   };

@@ -17,6 +17,7 @@ using Arguments = std::span<const Argument>;
 struct DynamicSize {
   std::string name;
   int64_t least;
+  bool is_unbacked;  // the user wants one program for every value, zero and one included
 };
 /// For one argument: an entry for each size of a tensor and then for each stride, or one for an integer.
 using Dynamism = std::vector<std::optional<DynamicSize>>;
@@ -74,6 +75,7 @@ class Signature {
   std::vector<Parameter> parameters_;
   Sizes symbols_;
   std::vector<std::string> symbol_names_;
+  std::vector<int64_t> values_;  // of the symbols, in the traced call
 };
 
 /// Whether it is a dense tensor with no subclass, wrapper or lazy negation.

@@ -12,7 +12,7 @@ Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
     : signature_(traced.signature),
       captured_(traced.captured),
       input_arguments_(traced.input_arguments),
-      outputs_(traced.outputs) {
+      outputs_(traced.outputs), symbol_count_(traced.signature.symbols().size()) {
   if (!settings) return;
   auto last = std::chrono::steady_clock::now();
   const auto lap = [&](std::string_view stage) {
@@ -24,13 +24,14 @@ Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
   PassContext context{*traced.assume, host_capabilities()};
   run_passes(traced.graph, context, [&](const Pass& pass, const Graph&) { lap(pass.name); });
   signature_.guards = traced.assume->guards();
+  symbol_count_ = traced.assume->symbols().size();
   Program program = schedule(traced.graph, context.capabilities);
   lap("schedule");
   executable_ = std::make_unique<Executable>(std::move(program), *settings);
   lap("generate code");
 }
 
-size_t Variant::size_count() const { return signature_.symbols().size() + 2; }
+
 
 std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> sizes) const {
   const auto tensor_at = [&](int position) -> const at::Tensor& {

@@ -19,7 +19,7 @@ class Variant {
   Variant(TracedGraph& traced, const std::optional<Settings>& settings);
 
   const std::vector<at::Tensor>& captured() const { return captured_; }
-  size_t size_count() const;
+  size_t size_count() const { return symbol_count_ + 2; }
   /// `args` ends with the captured tensors.
   bool matches(Arguments args, std::span<int64_t> sizes) const { return signature_.matches(args, sizes); }
   std::vector<Returned> run(Arguments args, std::span<int64_t> sizes) const;
@@ -32,6 +32,7 @@ class Variant {
   std::vector<at::Tensor> captured_;
   std::vector<int> input_arguments_;
   std::vector<OutputRecipe> outputs_;
+  size_t symbol_count_;
   std::unique_ptr<Executable> executable_;
   std::vector<StageTime> times_;
 };

@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <unordered_map>
+#include "torch/trace/composites.h"
 
 namespace firesteel {
 namespace {
@@ -37,6 +38,19 @@ class Interceptor final : public c10::OperatorKernel {
   std::optional<c10::SafeKernelFunction> previous_;
 };
 
+/// Trace tensors have the Meta key, so this is where autograd would expand a composite op for them.
+class CompositeInterceptor final : public c10::OperatorKernel {
+ public:
+  explicit CompositeInterceptor(const c10::OperatorHandle& op) : previous_(op.getComputedKernelForDispatchKey(DispatchKey::AutogradMeta)) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
+    current_recorder != nullptr ? run_composite(op, *stack) : previous_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  c10::SafeKernelFunction previous_;
+};
+
 /// Registering over another kernel is meant, so the warning about it is dropped.
 class Silence final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -46,7 +60,7 @@ class Silence final : public c10::WarningHandler {
 void intercept_new_ops() {
   static std::mutex mutex;
   // Never freed: the dispatcher may be gone first when the process ends.
-  static auto* registered = new std::unordered_map<c10::OperatorName, c10::RegistrationHandleRAII>();
+  static auto* registered = new std::unordered_multimap<c10::OperatorName, c10::RegistrationHandleRAII>();
   const std::scoped_lock lock(mutex);
   Silence silence;
   const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
@@ -55,10 +69,12 @@ void intercept_new_ops() {
     if (registered->contains(name)) continue;
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op) continue;
-    auto kernel = c10::KernelFunction::makeFromBoxedKernel(
-        c10::BoxedKernel::makeFromFunctor(std::make_unique<Interceptor>(*op)));
-    registered->emplace(name, dispatcher.registerImpl(name, DispatchKey::Fake, std::move(kernel),
-                                                      std::nullopt, nullptr, "firesteel"));
+    const auto add = [&](DispatchKey key, auto interceptor) {
+      auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(interceptor)));
+      registered->emplace(name, dispatcher.registerImpl(name, key, std::move(kernel), std::nullopt, nullptr, "firesteel"));
+    };
+    add(DispatchKey::Fake, std::make_unique<Interceptor>(*op));
+    if (composites().contains(c10::toString(name))) add(DispatchKey::AutogradMeta, std::make_unique<CompositeInterceptor>(*op));
   }
 }
 
@@ -76,6 +92,15 @@ c10::impl::LocalDispatchKeySet keys_for(const OpRecorder* recorder) {
 }
 
 }  // namespace
+
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const auto own = composites().find(c10::toString(op.operator_name()));
+  const size_t count = op.schema().arguments().size();
+  const std::optional<at::Tensor> result = own == composites().end() ? std::nullopt : own->second(torch::jit::last(stack, count));
+  if (!result) return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
+  torch::jit::drop(stack, count);
+  stack.emplace_back(*result);
+}
 
 Interception::Interception(OpRecorder* recorder) : outer_(current_recorder), keys_(keys_for(recorder)) {
   if (recorder != nullptr) intercept_new_ops();

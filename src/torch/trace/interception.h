@@ -13,6 +13,9 @@ class OpRecorder {
   virtual void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
 };
 
+/// Expands a composite op, in our own way if we have one.
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
 /// While it lives, this thread's ops go to `recorder`, or to PyTorch as usual if that is null.
 class Interception {
  public:

@@ -9,13 +9,18 @@ bool cover_same_memory(const Layout& a, const Layout& b, Assumptions& assume) {
 }
 
 Node* MemoryModel::append(Node node, std::vector<TensorType> types) {
+  // Strides are ordered by their traced values, which a made-up value below two would confuse.
+  for (const TensorType& type : types) {
+    for (const Expr& size : type.sizes)
+      require(!size.is_late() || size.hint() >= std::min<int64_t>(2, size.range().high), "the size ", size, " depends on data in a way that is not traced");
+  }
   node.origin.source = source;
-  return graph_.append(std::move(node), std::move(types));
+  return graph_->append(std::move(node), std::move(types));
 }
 
 Value* MemoryModel::emit(std::string op, Attributes args, const std::string& device) {
   Node node{.op = std::move(op), .args = std::move(args)};
-  std::vector<TensorType> types = infer_types(node, device, graph_.default_float, *assume_);
+  std::vector<TensorType> types = infer_types(node, device, graph_->default_float, *assume_);
   return append(std::move(node), std::move(types))->result();
 }
 

@@ -7,14 +7,21 @@ namespace firesteel {
 
 class MemoryModel {
  public:
-  MemoryModel(Graph& graph, SharedAssumptions assume) : graph_(graph), assume_(std::move(assume)) {}
+  MemoryModel(Graph& graph, SharedAssumptions assume) : graph_(&graph), assume_(std::move(assume)) {}
 
   /// Where the nodes that follow come from.
   std::shared_ptr<const SourceLine> source;
 
+  Graph& graph() const { return *graph_; }
+  /// Nodes go into `graph` from now on. Gives the graph that they went into before.
+  Graph& switch_to(Graph& graph) { return *std::exchange(graph_, &graph); }
+  const SharedAssumptions& assumptions() const { return assume_; }
+
   Node* append(Node node, std::vector<TensorType> types);
   /// Appends an op of the table.
   Value* emit(std::string op, Attributes args, const std::string& device);
+
+  Value* scalar(const Attribute& number, DType dtype) { return emit("aten::scalar_tensor", {number, dtype, {}, {}, {}}, "cpu"); }
 
   /// A tensor in a storage of its own.
   at::Tensor new_tensor(Value* value, const Expr& offset = 0) const;
@@ -29,7 +36,7 @@ class MemoryModel {
   /// The elements at `layout`, of a storage in which `base` lies at `base_layout`.
   Value* elements_at(Value* base, const Layout& base_layout, const Layout& layout);
 
-  Graph& graph_;
+  Graph* graph_;
   SharedAssumptions assume_;
 };
 

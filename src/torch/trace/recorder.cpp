@@ -4,6 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "torch/conversions.h"
+#include "torch/trace/real_node.h"
 
 namespace firesteel {
 namespace {
@@ -14,7 +15,7 @@ bool is_tensor(const IValue& value) { return value.isTensor() && value.toTensor(
 bool is_number(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
 
 /// Reads a real tensor's one element without the dispatcher, which is ours for now.
-c10::Scalar element_of(const at::Tensor& real) {
+c10::Scalar real_element_of(const at::Tensor& real) {
   const Interception real_ops(nullptr);
   return real.item();
 }
@@ -95,8 +96,8 @@ TraceTensor& Recorder::traced(const at::Tensor& tensor) {
 }
 
 void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  if (facts_of(op).is_composite)
-    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  assume_.place = [name = facts_of(op).name, source = memory_.source] { return describe(Origin{source, name}); };
+  if (facts_of(op).is_composite) return run_composite(op, stack);
   const auto first = stack.end() - std::ssize(op.schema().arguments());
   const Values args(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
   stack.erase(first, stack.end());
@@ -107,15 +108,20 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
 }
 
+Attribute Recorder::attribute_for(const IValue& leaf) {
+  if (leaf.isSymInt() || leaf.isInt()) return to_expr(leaf.toSymInt());
+  if (leaf.isSymBool() || leaf.isBool()) return leaf.toSymBool().guard_bool(__FILE__, __LINE__);
+  if (leaf.isSymFloat()) return dynamic_cast<const RealNode&>(*unwrapped(leaf.toSymFloat().toSymNodeImpl())).as_attribute(memory_);
+  const at::Tensor& tensor = leaf.toTensor();
+  if (TraceTensor::of(tensor) != nullptr || !is_number(tensor)) return memory_.read(traced(tensor));
+  const std::optional<IValue> symbolic = context_.symbolic_number(tensor);
+  return symbolic ? attribute_for(*symbolic) : number_attribute(real_element_of(tensor));
+}
+
 Node Recorder::node_for(const c10::OperatorHandle& op, const Values& args) {
-  const auto operand = [&](const at::Tensor& tensor) -> Attribute {
-    if (TraceTensor::of(tensor) != nullptr || !is_number(tensor)) return memory_.read(traced(tensor));
-    const std::optional<c10::SymInt> symbolic = context_.symbolic_number(tensor);
-    return symbolic ? to_expr(*symbolic) : number_attribute(element_of(tensor));
-  };
   Node node{.op = facts_of(op).name, .ordered = facts_of(op).has_effects};
   for (size_t k = 0; k < args.size(); ++k)
-    node.args.push_back(to_attribute(args[k], op.schema().arguments()[k].real_type(), operand, [](const c10::SymInt& integer) { return to_expr(integer); }));
+    node.args.push_back(to_attribute(args[k], op.schema().arguments()[k].real_type(), [&](const IValue& leaf) { return attribute_for(leaf); }));
   if (const std::optional<size_t> dropout = facts_of(op).dropout_argument) node.ordered &= node.args[*dropout] != Attribute(0.0);
   return node;
 }
@@ -129,21 +135,22 @@ std::string Recorder::device_of(const OpFacts& facts, const Node& node) const {
   }
   // A CPU scalar may take part in an op on another device, but a copy goes where its target is.
   for (const Value* operand : node.operands()) {
-    if (operand->type.device != "cpu" || facts.name == "aten::copy") return operand->type.device;
+    if (operand->type.is_number) continue;
+ if (operand->type.device != "cpu" || facts.name == "aten::copy") return operand->type.device;
   }
   return "cpu";
 }
 
 /// One number from PyTorch's generator seeds all the random ops of a call.
 Value* Recorder::seed_on(const std::string& device) {
-  Value*& seed = seeds_[device];
+  Value*& seed = seeds_[{&memory_.graph(), device}];
   if (seed != nullptr) return seed;
   Node draw{.op = "aten::randint.low",
             .args = {-(int64_t{1} << 62), int64_t{1} << 62, Sizes(), DType::I64, {}, device, {}},
             .ordered = true};
   seed = memory_.append(std::move(draw), {TensorType{{}, DType::I64, device}})->result();
   // At the start it does not cut a CUDA graph in two.
-  std::ranges::rotate(graph_.nodes, graph_.nodes.end() - 1);
+  std::ranges::rotate(memory_.graph().nodes, memory_.graph().nodes.end() - 1);
   return seed;
 }
 
@@ -153,7 +160,7 @@ std::optional<std::vector<TensorType>> Recorder::infer(const OpFacts& facts, Nod
   try {
     const std::string device = device_of(facts, node);
     if (facts.definition && facts.definition->is_random) node.args.insert(node.args.end(), {seed_on(device), random_ops_++});
-    std::vector<TensorType> types = infer_types(node, device, graph_.default_float, assume_);
+    std::vector<TensorType> types = infer_types(node, device, memory_.graph().default_float, assume_);
     node.ordered = false;
     return types;
   } catch (const Unsupported& why) {
@@ -193,16 +200,72 @@ std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, cons
                                 {sizes_of(args[1]), type.dtype, {}, type.device, {}, format}, type.device));
     return Values{args[0]};
   }
-  if (name == "aten::_local_scalar_dense") {
-    const TraceTensor& tensor = traced(args[0].toTensor());
-    const TraceStorage& storage = *tensor.memory;
-    require(storage.input >= 0 && storage.version == 0 && storage.layout.numel() == 1 && tensor.is_cpu(),
-            "its result depends on data");
-    return Values{context_.read_input(storage.input)};
+  if (name == "aten::_local_scalar_dense") return Values{element_of(args[0].toTensor())};
+  if (name == "aten::_assert_scalar") {
+    const c10::Scalar condition = args[0].toScalar();
+    const Expr holds = condition.isSymBool() ? ExprNode::expr_of(condition.toSymBool().toSymNodeImpl()) : Expr(condition.toBool());
+    assume_.place = [source = memory_.source] { return describe(Origin{source, "a check"}); };
+    require(Question(assume_, {holds}), args[1].toStringRef());
+    return Values{};
   }
+  if (std::optional<Values> converted = with_masks_as_indices(facts, args)) return run(find_op(name), *converted);
   require(name != "aten::_conj" && name != "aten::_neg_view",
           "lazily conjugated and negated tensors are not traced");
   return std::nullopt;
+}
+
+c10::Scalar Recorder::element_of(const at::Tensor& given) {
+  TraceTensor& tensor = traced(given);
+  const TraceStorage& storage = *tensor.memory;
+  const bool is_argument = storage.input >= 0 && storage.version == 0 && storage.layout.numel() == 1 && tensor.is_cpu();
+  if (is_argument && context_.is_fixed(storage.input)) return context_.read_input(storage.input);
+  require(assume_.same(tensor.layout.numel(), 1), "it takes a tensor of one element");
+  Value* value = memory_.read(tensor);
+  const DType dtype = value->type.dtype;
+  const std::string device = value->type.device;
+  if (is_float(dtype)) {
+    value = memory_.emit("aten::_to_copy", {memory_.emit("aten::view", {value, Sizes()}, device), DType::F64, {}, {}, {}, false, {}}, device);
+    const auto fix = [this, input = is_argument ? storage.input : -1] {
+      require(input >= 0, "it needs the value of a float that depends on data");
+      return context_.read_input(input).toDouble();
+    };
+    return c10::SymFloat(c10::SymNode(c10::make_intrusive<RealNode>([value](MemoryModel&) { return value; }, fix)));
+  }
+  require(!is_opaque(dtype), "an element of type ", dtype, " is not traced");
+  const Expr symbol = assume_.new_late_size({lowest_integer(dtype), highest_integer(dtype)});
+  memory_.append({.op = "aten::_local_scalar_dense", .args = {value}, .ordered = true, .binds = {symbol.as_atom()->id}}, {});
+  if (dtype != DType::Bool) return to_symint(symbol, memory_.assumptions());
+  return c10::SymBool(c10::SymNode(c10::make_intrusive<ExprNode>(less(0, symbol), true, memory_.assumptions())));
+}
+
+/// A mask selects what its nonzero positions do. Each mask is counted once, so that all that it
+/// selects has one size, in the backward pass too.
+std::optional<Recorder::Values> Recorder::with_masks_as_indices(const OpFacts& facts, const Values& args) {
+  const bool writes = facts.name == "aten::index_put" || facts.name == "aten::_index_put_impl";
+  if (!writes && facts.name != "aten::index.Tensor") return std::nullopt;
+  const auto is_mask = [](const IValue& index) { return is_tensor(index) && index.toTensor().scalar_type() == at::kBool && index.toTensor().dim() > 0; };
+  const c10::ArrayRef<IValue> given = args[1].toListRef();
+  const bool fills = writes && std::ranges::count_if(given, is_tensor) == 1 && traced(args[2].toTensor()).layout.numel() == 1;
+  if (fills || std::ranges::none_of(given, is_mask)) return std::nullopt;
+  const Sizes& sizes = traced(args[0].toTensor()).layout.sizes;
+  c10::List<std::optional<at::Tensor>> indices;
+  for (const IValue& index : given) {
+    if (!is_mask(index)) {
+      indices.push_back(index.toOptional<at::Tensor>());
+      continue;
+    }
+    TraceTensor& mask = traced(index.toTensor());
+    at::Tensor& positions = nonzeros_[memory_.read(mask)];
+    if (!positions.defined()) positions = run(find_op("aten::nonzero"), {index})[0].toTensor();
+    for (int dim = 0; dim < mask.layout.rank(); ++dim) {
+      require(indices.size() < sizes.size(), "there are too many indices");
+      require(assume_.same(sizes[indices.size()], mask.layout.sizes[dim]), "the mask does not fit");
+      indices.push_back(run(find_op("aten::select.int"), {positions, 1, dim})[0].toTensor());
+    }
+  }
+  Values converted = args;
+  converted[1] = indices;
+  return converted;
 }
 
 at::Tensor Recorder::as_strided(const Values& args) {
@@ -227,7 +290,7 @@ at::Tensor Recorder::literal(const at::Tensor& real) {
     return memory_.new_tensor(memory_.emit("aten::clone", {memory_.read(traced(real)), {}}, device));
   return memory_.new_tensor(memory_.emit("aten::full",
                                          {Sizes(real.dim(), 1),
-                                          number_attribute(element_of(real)),
+                                          number_attribute(real_element_of(real)),
                                           to_dtype(real.scalar_type()),
                                           {},
                                           device,
@@ -258,7 +321,7 @@ Recorder::Values Recorder::run_view(const c10::OperatorHandle& op, const Values&
   }
   Node node = node_for(op, args);
   const Expr origin = self.layout.offset - node.operand(0)->type.offset;
-  std::vector<TensorType> types = infer_types(node, self.value->type.device, graph_.default_float, assume_);
+  std::vector<TensorType> types = infer_types(node, self.value->type.device, memory_.graph().default_float, assume_);
   Values views;
   for (Value* view : memory_.append(std::move(node), std::move(types))->results) {
     views.emplace_back(
@@ -312,7 +375,10 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
     returned.resize(types->size() - targets.size(), TensorType());
   } else {
     types.emplace();
+    const int first_new = static_cast<int>(assume_.symbols().size());
     if (!std::ranges::all_of(op.schema().returns(), is_written)) returned = context_.infer_elsewhere(op, args);
+    for (int symbol = first_new; symbol < std::ssize(assume_.symbols()); ++symbol) node.binds.push_back(symbol);
+    node.ordered |= !node.binds.empty();
     for (const Inferred& result : returned) {
       if (const auto* type = std::get_if<TensorType>(&result)) types->push_back(*type);
     }

@@ -6,6 +6,7 @@
 #include "torch/trace/interception.h"
 #include "torch/trace/memory_model.h"
 #include "torch/trace/op_facts.h"
+#include <map>
 
 namespace firesteel {
 
@@ -18,28 +19,32 @@ class TraceContext {
   virtual ~TraceContext() = default;
   /// A real tensor that an op was given: it becomes an input of the graph.
   virtual at::Tensor capture(const at::Tensor& real) = 0;
-  /// The integer behind a wrapped number, which PyTorch gives a dummy value if that is symbolic.
-  virtual std::optional<c10::SymInt> symbolic_number(const at::Tensor& wrapped) = 0;
+  /// What a wrapped number stands for. PyTorch gives it a dummy value if that is symbolic.
+  virtual std::optional<c10::IValue> symbolic_number(const at::Tensor& wrapped) = 0;
   /// For an op outside the table: each tensor or integer that it returns.
   virtual std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op,
                                                                  c10::ArrayRef<c10::IValue> args) = 0;
   /// The value of a graph input's one element, under a guard.
   virtual c10::Scalar read_input(int input) = 0;
+  /// Whether to compile for the value that the input has now.
+  virtual bool is_fixed(int input) = 0;
   virtual void depend_on_offset(int input) = 0;
 };
 
 class Recorder final : public OpRecorder {
  public:
-  Recorder(Graph& graph, MemoryModel& memory, Assumptions& assume, TraceContext& context)
-      : graph_(graph), memory_(memory), assume_(assume), context_(context) {}
+  Recorder(MemoryModel& memory, TraceContext& context) : memory_(memory), assume_(*memory.assumptions()), context_(context) {}
 
   void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
+  TraceTensor& traced(const at::Tensor& tensor);
+  /// What `tensor.item()` gives.
+  c10::Scalar element_of(const at::Tensor& tensor);
 
  private:
   using Values = std::vector<c10::IValue>;
 
   const OpFacts& facts_of(const c10::OperatorHandle& op);
-  TraceTensor& traced(const at::Tensor& tensor);
+  
   Node node_for(const c10::OperatorHandle& op, const Values& args);
   std::string device_of(const OpFacts& facts, const Node& node) const;
   /// The types by our own rules, or nothing, with the reason left in the node.
@@ -53,14 +58,17 @@ class Recorder final : public OpRecorder {
   at::Tensor as_strided(const Values& args);
   at::Tensor literal(const at::Tensor& real);
   Value* seed_on(const std::string& device);
+  Attribute attribute_for(const c10::IValue& leaf);
+  std::optional<Values> with_masks_as_indices(const OpFacts& facts, const Values& args);
   void resize(TraceTensor& tensor, Value* contents);
 
-  Graph& graph_;
+  
   MemoryModel& memory_;
   Assumptions& assume_;
   TraceContext& context_;
   std::unordered_map<const c10::FunctionSchema*, OpFacts> facts_;
-  std::unordered_map<std::string, Value*> seeds_;  // for each device
+  std::map<std::pair<const Graph*, std::string>, Value*> seeds_;  // for each device
+  std::unordered_map<const Value*, at::Tensor> nonzeros_;
   int64_t random_ops_ = 0;
 };
 

@@ -3,37 +3,11 @@
 #include <cmath>
 
 #include "support/errors.h"
+#include "torch/trace/real_node.h"
+#include "torch/trace/memory_model.h"
 
 namespace firesteel {
 namespace {
-
-/// A known real. PyTorch's C++ code needs a node for whatever it derives from a symbolic integer.
-class RealNode final : public c10::SymNodeImpl {
- public:
-  explicit RealNode(double value) : value_(value) {}
-
-  using Other = const c10::SymNode&;
-  bool is_int() override { return false; }
-  bool is_bool() override { return false; }
-  bool is_float() override { return true; }
-  bool has_hint() override { return true; }
-  std::string str() override { return concat(value_); }
-  double guard_float(const char* /*file*/, int64_t /*line*/) override { return value_; }
-  c10::SymNode wrap_float(double value) override { return c10::make_intrusive<RealNode>(value); }
-  c10::SymNode clone() override { return wrap_float(value_); }
-  c10::SymNode sym_float() override { return clone(); }
-  c10::SymNode neg() override { return wrap_float(-value_); }
-  c10::SymNode add(Other other) override { return wrap_float(value_ + value_of(other)); }
-  c10::SymNode sub(Other other) override { return wrap_float(value_ - value_of(other)); }
-  c10::SymNode mul(Other other) override { return wrap_float(value_ * value_of(other)); }
-  c10::SymNode truediv(Other other) override { return wrap_float(value_ / value_of(other)); }
-  c10::SymNode pow(Other other) override { return wrap_float(std::pow(value_, value_of(other))); }
-
- private:
-  static double value_of(Other other) { return other->guard_float(__FILE__, __LINE__); }
-
-  double value_;
-};
 
 Layout layout_of(ExprNode::Nodes sizes, ExprNode::Nodes strides) {
   Layout layout;
@@ -45,7 +19,8 @@ Layout layout_of(ExprNode::Nodes sizes, ExprNode::Nodes strides) {
 }  // namespace
 
 Expr ExprNode::expr_of(const c10::SymNode& node) {
-  if (const auto* ours = dynamic_cast<const ExprNode*>(node.get())) return ours->expr_;
+  const c10::SymNode inner = unwrapped(node);
+  if (const auto* ours = dynamic_cast<const ExprNode*>(inner.get())) return ours->expr_;
   if (const std::optional<bool> known = node->constant_bool()) return *known ? 1 : 0;
   const std::optional<int64_t> known = node->constant_int();
   if (!known) unsupported("the symbolic size ", node->str(), " is not of this trace");
@@ -59,10 +34,21 @@ c10::SymNode ExprNode::make(Expr expr, bool is_condition) const {
 std::string ExprNode::str() { return concat(expr_); }
 
 std::optional<int64_t> ExprNode::maybe_as_int() {
-  return expr_.is_constant() && !is_condition_ ? std::optional(expr_.constant()) : std::nullopt;
+  const Expr known = assume_->refined(expr_);
+  return known.is_constant() && !is_condition_ ? std::optional(known.constant()) : std::nullopt;
 }
 
 c10::SymNode ExprNode::wrap_float(double value) { return c10::make_intrusive<RealNode>(value); }
+
+c10::SymNode ExprNode::sym_float() {
+  if (expr_.is_constant()) return wrap_float(static_cast<double>(expr_.constant()));
+  return c10::make_intrusive<RealNode>([expr = expr_](MemoryModel& memory) { return memory.scalar(expr, DType::F64); },
+                                       [expr = expr_, assume = assume_] { return static_cast<double>(assume->specialize(expr)); });
+}
+
+bool ExprNode::expect_true(const char* /*file*/, int64_t /*line*/) {
+  return assume_->expect(expr_, [] { return std::string("a size that depends on data does not fit"); });
+}
 
 Expr ExprNode::divisor(Other other) const {
   require(!assume_->same(expr_of(other), 0), "a size is divided by zero");

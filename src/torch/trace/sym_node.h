@@ -30,8 +30,7 @@ class ExprNode final : public c10::SymNodeImpl {
   c10::SymNode wrap_int(int64_t value) override { return make(value); }
   c10::SymNode wrap_bool(bool value) override { return make(value ? 1 : 0, true); }
   c10::SymNode wrap_float(double value) override;
-  /// Arithmetic on reals is not symbolic, so this fixes the size.
-  c10::SymNode sym_float() override { return wrap_float(static_cast<double>(int_())); }
+  c10::SymNode sym_float() override;
 
   using Other = const c10::SymNode&;
   c10::SymNode neg() override { return make(-expr_); }
@@ -79,6 +78,9 @@ class ExprNode final : public c10::SymNodeImpl {
   bool bool_() override { return assume_->holds(expr_); }
   int64_t guard_int(const char* /*file*/, int64_t /*line*/) override { return int_(); }
   bool guard_bool(const char* /*file*/, int64_t /*line*/) override { return bool_(); }
+  bool guard_or_false(const char* /*file*/, int64_t /*line*/) override { return assume_->decide(expr_).value_or(false); }
+  bool guard_or_true(const char* /*file*/, int64_t /*line*/) override { return assume_->decide(expr_).value_or(true); }
+  bool expect_true(const char* file, int64_t line) override;
   bool statically_known_true(const char* /*file*/, int64_t /*line*/) override { return expr_ == 1; }
 
  private:
@@ -95,5 +97,7 @@ class ExprNode final : public c10::SymNodeImpl {
 c10::SymInt to_symint(const Expr& expr, const SharedAssumptions& assume);
 Expr to_expr(const c10::SymInt& integer);
 Sizes to_exprs(c10::SymIntArrayRef integers);
+/// A float or a condition that has been through Python comes back wrapped. This is defined with the bindings.
+c10::SymNode unwrapped(const c10::SymNode& node);
 
 }  // namespace firesteel

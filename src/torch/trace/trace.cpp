@@ -20,15 +20,15 @@ const TraceTensor* trace_tensor_in(const Trace::Traced& traced) {
 
 }  // namespace
 
-Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps)
-    : args_(std::move(args)),
-      caller_count_(args_.size()),
+Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps, std::vector<int> changing)
+: args_(std::move(args)),
+      caller_count_(args_.size()), changing_(std::move(changing)),
       traced_{Signature(args_, dynamism)},
       memory_(traced_.graph, traced_.assume),
-      recorder_(traced_.graph, memory_, *traced_.assume, *this),
+      recorder_(memory_, *this),
       stand_ins_(args_.size()) {
   traced_.signature.overlaps = std::move(overlaps);
-  traced_.graph.symbols = traced_.signature.symbols();
+  
   traced_.graph.default_float = to_dtype(c10::get_default_dtype_as_scalartype());
 }
 
@@ -87,6 +87,7 @@ std::vector<std::optional<Trace::Traced>> Trace::make_inputs() {
 }
 
 at::Tensor Trace::capture(const at::Tensor& real) {
+  require(&memory_.graph() == &traced_.graph, "a branch or a loop uses a constant tensor");
   for (size_t position = 0; position < args_.size(); ++position) {
     const auto* known = std::get_if<at::Tensor>(&args_[position]);
     if (known != nullptr && known->is_same(real)) return stand_ins_[position];
@@ -200,6 +201,8 @@ void Trace::finish(std::span<const Traced> outputs) {
 
 TracedGraph& Trace::result() {
   traced_.signature.guards = assume().guards();
+  traced_.graph.symbols = assume().symbols();
+  traced_.graph.late = assume().late();
   return traced_;
 }
 

@@ -25,7 +25,7 @@ struct TracedGraph {
   /// For each input of the graph, its argument. For overlapping arguments, the first of them.
   std::vector<int> input_arguments;
   Graph graph;
-  SharedAssumptions assume = std::make_shared<Assumptions>();
+  SharedAssumptions assume = std::make_shared<Assumptions>(signature.symbols());
   std::vector<OutputRecipe> outputs;
 };
 
@@ -34,7 +34,11 @@ class Trace : public TraceContext {
  public:
   using Traced = std::variant<at::Tensor, c10::SymInt, c10::SymBool>;
 
-  Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps);
+  using Body = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+
+  /// `changing` are the arguments of one element whose value is read on each call, and not compiled in.
+  Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps,
+        std::vector<int> changing);
 
   /// Throws Unsupported if an argument cannot be traced. Gives nothing for one that stays as it is.
   std::vector<std::optional<Traced>> make_inputs();
@@ -43,6 +47,13 @@ class Trace : public TraceContext {
   void set_source(std::shared_ptr<const SourceLine> source) { memory_.source = std::move(source); }
   void depend_on_offset(int input) override;
   void depend_on_offsets();
+
+  c10::Scalar element_of(const at::Tensor& tensor) { return recorder_.element_of(tensor); }
+  c10::SymInt new_late_size(int64_t least, int64_t most) { return to_symint(assume().new_late_size({least, most}), traced_.assume); }
+
+  std::vector<at::Tensor> cond(const at::Tensor& predicate, const Body& if_true, const Body& if_false, const std::vector<at::Tensor>& operands);
+  /// The loop carries the first `carried` operands, and only reads the others.
+  std::vector<at::Tensor> while_loop(const Body& goes_on, const Body& body, const std::vector<at::Tensor>& operands, size_t carried);
 
   /// The overlaps among the arguments that the writes so far make matter.
   std::vector<Overlap> overlaps_found() const;
@@ -56,6 +67,10 @@ class Trace : public TraceContext {
  private:
   at::Tensor capture(const at::Tensor& real) override;
   c10::Scalar read_input(int input) override;
+  bool is_fixed(int input) override { return std::ranges::count(changing_, traced_.input_arguments[input]) == 0; }
+
+  Subgraph trace_subgraph(const std::vector<TensorType>& inputs, const Body& body);
+  std::vector<at::Tensor> append_control_flow(Node node, std::vector<TensorType> types);
   at::Tensor add_input(int position, const Layout& layout);
   at::Tensor stand_in(int position);
   std::vector<int> mutated_arguments() const;
@@ -63,6 +78,7 @@ class Trace : public TraceContext {
 
   std::vector<Argument> args_;
   size_t caller_count_;
+  std::vector<int> changing_;
   TracedGraph traced_;
   MemoryModel memory_;
   Recorder recorder_;

@@ -31,6 +31,7 @@ class TraceTensor final : public c10::TensorImpl {
   /// A view is an inference tensor only if its base is.
   void inherit_keys(const TraceTensor& base) { key_set_ = base.key_set_; }
   void move_to(Layout place, Value* current);
+  const SharedAssumptions& assumptions() const { return assume_; }
 
   std::shared_ptr<TraceStorage> memory;
   Layout layout;
