@@ -23,13 +23,14 @@ endif()
 
 include(cmake/LLVM.cmake)
 find_package(Threads REQUIRED)
+find_package(Boost REQUIRED CONFIG)
 
 # Everything that does not need PyTorch.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/src/torch/|/microkernels\\.cpp$")
 add_library(firesteel_core STATIC ${core_sources})
 target_include_directories(firesteel_core PUBLIC src)
-target_link_libraries(firesteel_core PRIVATE firesteel_llvm PUBLIC Threads::Threads)
+target_link_libraries(firesteel_core PRIVATE firesteel_llvm Boost::headers PUBLIC Threads::Threads)
 
 # NVRTC compiles the device library at run time, so it is built in as text.
 set(device_library "${CMAKE_SOURCE_DIR}/src/codegen/cuda/device_library.cuh")

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BUILD := build/dev
 BIN := .venv/bin
 LLVM := 22
-PACKAGES := g++ cmake ninja-build ccache llvm-$(LLVM)-dev zlib1g-dev libzstd-dev libgtest-dev libgmock-dev libboost-context-dev \
+PACKAGES := g++ cmake ninja-build ccache llvm-$(LLVM)-dev zlib1g-dev libzstd-dev libgtest-dev libgmock-dev libboost-dev libboost-context-dev \
 	clang-format-$(LLVM) clang-tidy-$(LLVM) python3-dev python3-venv
 CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 JOBS := $(shell nproc)

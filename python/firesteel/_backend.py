@@ -5,9 +5,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from firesteel import _core
 from firesteel._options import parse_options
-from firesteel._tracing import VariantBuilder
+from firesteel._tracing import compile_graph
 
 
 def backend(
@@ -19,4 +18,4 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles `graph` when it is first called, and again for a call that breaks an assumption."""
-    return _core.CompiledGraph(VariantBuilder(graph, parse_options(mode, options or {})), graph)
+    return compile_graph(graph, parse_options(mode, options or {}))

@@ -33,7 +33,7 @@ def source_lines(step: Step) -> Iterator[str]:
 def describe_step(step: Step, loops: bool) -> tuple[str, str]:
     title = f"{step.name}: {step.detail}" if step.kind == "fallback" else step.name
     lines = [*source_lines(step), *(step.detail.splitlines() if loops and step.kind != "fallback" else ())]
-    return title, textwrap.indent("\n".join(lines), " " * 6)
+    return "backward " * step.is_backward + title, textwrap.indent("\n".join(lines), " " * 6)
 
 
 def describe_graph(number: int, graph: Compilation, loops: bool) -> Iterator[str]:

@@ -116,14 +116,13 @@ def run_fake(name: str, overload: str, values: list[Any], sizes: SizeBridge) -> 
 
 
 def describe(name: str, result: Any, sizes: SizeBridge) -> Described:
-    # An attention kernel hands its backward some lengths, and tensors that only one of them fills.
-    is_attention = name.startswith("aten::") and name.endswith("_attention")
     if result is None:
-        return ([0], [1], torch.uint8, "cpu") if is_attention else None
-    if is_attention and isinstance(result, Integer):
+        return None
+    # An attention kernel hands its backward the longest lengths. Any other integer may come from data.
+    if name.startswith("aten::") and name.endswith("_attention") and isinstance(result, Integer):
         return sizes.bring_back(result)
     if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
         raise NotImplementedError(f"{name} returns something other than dense tensors")
     sizes.adopt_new_sizes(list(result.shape))
     shape, strides = (list(map(sizes.bring_back, part)) for part in (result.shape, result.stride()))
-    return shape, strides, result.dtype, "cpu" if result.is_meta else str(result.device)
+    return shape, strides, result.dtype, str(result.device)

@@ -31,6 +31,7 @@ class Interpreter:
     def __init__(self, trace: _core.Trace) -> None:
         self.trace = trace
         self.node: Node | None = None
+        self.checkpoints = 0
 
     def run(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
         values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -50,7 +51,9 @@ class Interpreter:
     def call(self, graph: GraphModule, node: Node, args: Any, kwargs: Any) -> Any:
         target = node.target
         if isinstance(target, torch._ops.HigherOrderOperator):
-            return self.call_higher_order(target, args)
+            return self.call_higher_order(target, args, kwargs)
+        if target is operator.pow and isinstance(args[0], torch.SymFloat):
+            return args[0].__float_pow__(torch.sym_float(args[1]))  # `**` would ask for its sign, and so fix it
         if not isinstance(target, str):
             return target(*args, **kwargs)
         if node.op == "call_method":
@@ -60,13 +63,19 @@ class Interpreter:
                 self.trace.depend_on_offsets()
             return getattr(args[0], target)(*args[1:], **kwargs)
         attribute = operator.attrgetter(target)(graph)
-        return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+        if node.op == "call_module":
+            return attribute(*args, **kwargs)
+        return self.trace.capture(attribute) if isinstance(attribute, torch.nn.Parameter) else attribute
 
-    def call_higher_order(self, op: torch._ops.HigherOrderOperator, args: Any) -> Any:
-        """These dispatch in Python, above the trace. Without gradients, most only wrap a subgraph."""
+    def call_higher_order(self, op: torch._ops.HigherOrderOperator, args: Any, kwargs: Any) -> Any:
+        """These dispatch in Python, above the trace."""
         name = op.name()
-        if name in ("wrap", "tag_activation_checkpoint"):
+        if name == "wrap":
             return self.run(args[0], args[1:])
+        if name == "tag_activation_checkpoint":
+            return self.run_checkpoint(args[0], args[1:])
+        if name == "autograd_function_apply":
+            return op(*args, **kwargs)
         if name == "invoke_subgraph":
             return self.run(args[0], args[2:])
         if name == "cond":
@@ -74,6 +83,14 @@ class Interpreter:
         if name == "while_loop":
             return _control_flow.while_loop(self.trace, self.run, *args)
         raise NotImplementedError("this higher-order op is not traced")
+
+    def run_checkpoint(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        self.checkpoints += 1
+        outer = self.trace.set_checkpoint(self.checkpoints)
+        self.trace.set_checkpoint(outer or self.checkpoints)
+        results = self.run(graph, inputs)
+        self.trace.set_checkpoint(outer)
+        return results
 
     def describe(self, error: Exception) -> str:
         """The error, with the op and the user's line that led to it."""

@@ -29,6 +29,7 @@ class Step:
     detail: str
     """The loops of generated code, or why an op is a fallback."""
     origins: list[tuple[str, _core.SourceLine | None]]
+    is_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def recording() -> Iterator[list[Compilation]]:
 
 def record_program(variant: _core.Variant, trace_seconds: float) -> None:
     steps = [Step(*step) for step in variant.steps()]
+    steps += [Step(*step, is_backward=True) for step in variant.backward_steps()]
     _record(Compilation({"trace": trace_seconds, **variant.times()}, steps, variant))
 
 

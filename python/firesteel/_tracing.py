@@ -1,6 +1,7 @@
 """Builds a variant of a Dynamo graph for the arguments of one call."""
 
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from firesteel import _core, _cuda, _stats
 from firesteel._fake import FakeInference
 from firesteel._interpreter import Interpreter
 from firesteel._options import Options
+from firesteel._second_order import Rerun
 
 Dynamism = list[tuple[str, int, bool] | None]
 Completion = Callable[[Sequence[Any]], Sequence[Any]]
@@ -55,6 +57,13 @@ def state_restored() -> Iterator[None]:
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        yield
+
+
+@contextlib.contextmanager
+def autograd_on_this_thread() -> Iterator[None]:
+    """The trace belongs to one thread, and the user's saved-tensor hooks are for real tensors."""
+    with torch.autograd.set_multithreading_enabled(False), torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():
         yield
 
 
@@ -104,6 +113,8 @@ class VariantBuilder:
         settings = _core.Settings(cuda_graphs=self.options.cuda_graphs and _cuda.allocator_suits_graphs())
         variant = attempt.trace.variant(None if attempt.problem else settings)
         if attempt.problem is None:
+            if training := variant.training():
+                variant.set_rerun(Rerun(self.graph, args, training, functools.partial(compile_graph, options=self.options)))
             _stats.record_program(variant, traced - began)
         else:
             _stats.record_untraced(attempt.problem, traced - began)
@@ -130,14 +141,15 @@ class VariantBuilder:
         grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
         try:
             inputs = trace.inputs()
-            with state_restored(), trace:
+            with state_restored(), autograd_on_this_thread(), trace:
                 outputs = interpreter.run(self.graph, inputs)
                 if ambient_state() != ambient:
                     return Attempt(trace, problem="it leaves autocast or determinism switched")
                 new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
             if (found := trace.overlaps_found()) != overlaps:
                 return self.trace(args, [], changing, found)
-            trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
+            with autograd_on_this_thread():
+                trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
         except Exception as error:  # if the program itself is at fault, running it raises that again
             return Attempt(trace, problem=interpreter.describe(error))
         return Attempt(trace, completion_for(outputs, new_grad_mode))
@@ -147,3 +159,7 @@ class VariantBuilder:
             self.has_warned = True
             message = f"Firesteel could not trace a graph, so it runs uncompiled: {problem}"
             warnings.warn(message, UntracedGraphWarning, stacklevel=1)
+
+
+def compile_graph(graph: GraphModule, options: Options) -> Callable[..., Any]:
+    return _core.CompiledGraph(VariantBuilder(graph, options), graph)

@@ -46,6 +46,7 @@ class Builder {
   Tensor iota(const Expr& expr, Sizes sizes = {}, DType dtype = DType::I64);
 
   Graph& graph() const { return graph_; }
+  const Origin& origin() const { return origin_; }
   Assumptions& assume() const { return assume_; }
   DType default_float() const { return graph_.default_float; }
   const std::string& device() const { return device_; }

@@ -68,8 +68,18 @@ Value* Graph::add_input(TensorType type) { return inputs.emplace_back(add_value(
 Node* Graph::append(Node node, std::vector<TensorType> result_types) {
   Node* added = nodes.emplace_back(std::make_unique<Node>(std::move(node))).get();
   added->results.clear();
-  for (TensorType& type : result_types) added->results.push_back(add_value(std::move(type), added));
+  for (TensorType& type : result_types) {
+ type.is_aligned = true;
+ type.is_given_up = false;
+ added->results.push_back(add_value(std::move(type), added));
+}
   return added;
+}
+
+std::vector<TensorType> types_of(std::span<Value* const> values) {
+  std::vector<TensorType> types;
+  for (const Value* value : values) types.push_back(value->type);
+  return types;
 }
 
 std::vector<int> count_uses(const Graph& graph) {

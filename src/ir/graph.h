@@ -18,12 +18,20 @@ namespace firesteel {
 struct Node;
 class Graph;
 
+/// The device of what a library hands to its own backward, which we pass on without a look.
+inline constexpr std::string_view kOpaqueDevice = "meta";
+
 struct TensorType : Layout {
   DType dtype = DType::F32;
   std::string device = "cpu";
   bool is_number = false;  // it stands for a Python float, and promotes as one
+  // Of an input:
+  bool is_aligned = true;    // it starts at a multiple of 16 bytes
+  bool is_given_up = false;  // nothing else holds it, so releasing it frees it
 
-  bool operator==(const TensorType&) const = default;
+  bool operator==(const TensorType& other) const {
+    return Layout::operator==(other) && dtype == other.dtype && device == other.device && is_number == other.is_number;
+  }
 };
 
 struct Value {
@@ -72,6 +80,8 @@ struct SourceLine {
 struct Origin {
   std::shared_ptr<const SourceLine> source;
   std::string op;  // for a primitive, the ATen op that it is part of
+  bool is_backward = false;
+  int checkpoint = 0;  // numbers the regions whose values the user wants recomputed
 };
 
 struct Node {
@@ -105,6 +115,7 @@ struct Output {
   Value* value;
   Sizes strides;
   Value* into_input = nullptr;
+  bool has_any_layout = false;  // only our own backward reads it, so `strides` do not apply
 };
 
 class Graph {
@@ -119,7 +130,6 @@ class Graph {
   size_t inherited_rules = 0;  // the first of a subgraph's rules, which the graph around it carries out
   DType default_float = DType::F32;
   std::vector<Value*> inputs;
-  std::vector<int> unaligned_inputs;  // the positions of those that do not start at a multiple of 16 bytes
   std::vector<std::unique_ptr<Node>> nodes;
   std::vector<Output> outputs;
 
@@ -133,6 +143,7 @@ class Graph {
 std::string describe(const Origin& origin);
 std::string describe(const Node& node);
 
+std::vector<TensorType> types_of(std::span<Value* const> values);
 /// How many nodes and outputs take each value, by its id.
 std::vector<int> count_uses(const Graph& graph);
 

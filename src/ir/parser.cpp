@@ -152,6 +152,7 @@ return symbols_[id];
     if (scan_.accept_word("offset")) type.offset = enclosed_expr("(", ")");
     if (scan_.accept_word("on")) type.device = enclosed_string();
     type.is_number = scan_.accept_word("number");
+    type.is_aligned = !scan_.accept_word("unaligned");
     return {name, std::move(type)};
   }
 
@@ -210,6 +211,8 @@ return symbols_[id];
       list(")", [&] { parsed.binds.push_back(late_symbol(scan_.number<uint16_t>())); });
     }
     if (scan_.accept_word("fallback")) parsed.fallback_reason = enclosed_string();
+    parsed.origin.is_backward = scan_.accept_word("backward");
+    if (scan_.accept_word("checkpoint")) parsed.origin.checkpoint = static_cast<int>(enclosed_expr("(", ")").constant());
     if (scan_.accept_word("from")) parsed.origin.op = enclosed_string();
     if (!scan_.accept_word("at")) return;
     SourceLine source;
@@ -228,8 +231,10 @@ return symbols_[id];
     if (scan_.accept_word("into")) {
       parsed.into_input = value();
       parsed.strides = parsed.into_input->type.strides;
+    } else if (scan_.accept_word("saved")) {
+      parsed.has_any_layout = true;
     } else {
-      parsed.strides = scan_.accept_word("strides") ? sizes() : contiguous_strides(parsed.value->type.sizes);
+parsed.strides = scan_.accept_word("strides") ? sizes() : contiguous_strides(parsed.value->type.sizes);
     }
     graph_.outputs.push_back(std::move(parsed));
   }

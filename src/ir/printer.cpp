@@ -52,6 +52,8 @@ class Printer {
     if (!node.mutated_args.empty()) out_ << " mutates(" << join(node.mutated_args) << ')';
     if (!node.binds.empty()) out_ << " binds(" << join(node.binds) << ')';
     if (!node.fallback_reason.empty()) out_ << " fallback(" << std::quoted(node.fallback_reason) << ')';
+    if (node.origin.is_backward) out_ << " backward";
+    if (node.origin.checkpoint != 0) out_ << " checkpoint(" << node.origin.checkpoint << ')';
     if (!node.origin.op.empty()) out_ << " from(" << std::quoted(node.origin.op) << ')';
     if (const auto& source = node.origin.source) {
       out_ << " at(" << std::quoted(source->file) << ", " << source->line << ", " << std::quoted(source->code)
@@ -81,7 +83,9 @@ class Printer {
     if (output.into_input != nullptr) {
       out_ << " into ";
       use(output.into_input);
-    } else if (output.strides != contiguous_strides(output.value->type.sizes)) {
+    } else if (output.has_any_layout) {
+ out_ << " saved";
+ } else if (output.strides != contiguous_strides(output.value->type.sizes)) {
       out_ << " strides" << output.strides;
     }
   }
@@ -101,6 +105,7 @@ std::ostream& operator<<(std::ostream& out, const TensorType& type) {
   if (type.offset != 0) out << " offset(" << type.offset << ')';
   if (type.device != "cpu") out << " on(" << std::quoted(type.device) << ')';
   if (type.is_number) out << " number";
+  if (!type.is_aligned) out << " unaligned";
   return out;
 }
 

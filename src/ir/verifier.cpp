@@ -170,7 +170,7 @@ void verify(const Graph& graph) {
   }
   for (const Output& output : graph.outputs) {
     ensure(defined.contains(output.value), "an output is not defined");
-    ensure(output.strides.size() == output.value->type.sizes.size(),
+    ensure(output.has_any_layout || output.strides.size() == output.value->type.sizes.size(),
            "an output needs one stride for each size");
     if (output.into_input == nullptr) continue;
     ensure(output.into_input->producer == nullptr, "an output can only be written into an input");

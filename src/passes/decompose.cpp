@@ -28,10 +28,9 @@ Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
   if (node.primitive == Primitive::None) return call.by_library();
   Node kept = node;
   kept.replace_operands(lowered);
-  std::vector<TensorType> types;
-  for (const Value* result : node.results) types.push_back(result->type);
+  
   Tensors results;
-  for (Value* result : call.graph().append(std::move(kept), std::move(types))->results)
+  for (Value* result : call.graph().append(std::move(kept), types_of(node.results))->results)
     results.push_back(call.wrap(result));
   return results;
 }

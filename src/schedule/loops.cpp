@@ -121,7 +121,7 @@ class KernelBuilder {
     kernel_.buffers.push_back({buffers_[buffer].type.dtype,
                                buffer == task_->tile ? KernelBuffer::Role::Tile : KernelBuffer::Role::Read});
     if (kernel_.target == Target::Cuda) {
-      kernel_.buffers.back().is_aligned = buffers_[buffer].is_aligned;
+      kernel_.buffers.back().is_aligned = buffers_[buffer].type.is_aligned;
       kernel_.buffers.back().is_stable = !facts_.is_written[buffer];
     }
     return static_cast<int>(kernel_.buffers.size()) - 1;

@@ -24,7 +24,7 @@ class Lowerer {
       const View view = new_buffer(input->type, input->type.strides);
       plan_.buffers.back().home = Buffer::Home::Input;
       plan_.buffers.back().place = view.buffer;
-      plan_.buffers.back().is_aligned = std::ranges::count(graph_.unaligned_inputs, view.buffer) == 0;
+      
       placements_[input->id] = view;
     }
     for (const auto& node : graph_.nodes) {
@@ -42,7 +42,8 @@ class Lowerer {
   View new_buffer(TensorType type, Sizes strides) {
     type.strides = std::move(strides);
     type.offset = 0;
-    plan_.buffers.push_back({.type = type, .target = plan_.capabilities.target_for(type.device)});
+    type.is_aligned |= plan_.buffers.size() >= graph_.inputs.size();
+ plan_.buffers.push_back({.type = type, .target = plan_.capabilities.target_for(type.device)});
     return {type, static_cast<int>(plan_.buffers.size()) - 1};
   }
 
@@ -274,6 +275,12 @@ call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, st
     std::vector<bool> taken(plan_.buffers.size() + graph_.outputs.size());
     std::vector<Definition> write_backs;
     for (const Output& output : graph_.outputs) {
+      if (output.has_any_layout) {
+        const std::optional<View> found = find_view(output.value);
+        const bool is_private = found && !taken[found->buffer] && plan_.buffers[found->buffer].home != Buffer::Home::Input;
+        plan_.results.push_back(is_private ? *found : copy_of(output.value, std::nullopt));
+        continue;
+      }
       View view = *placements_[output.value->id];
       const Buffer& buffer = plan_.buffers[view.buffer];
       const bool usable = !taken[view.buffer] && buffer.home != Buffer::Home::Input &&

@@ -9,10 +9,6 @@ namespace {
 
 bool is_contraction(const Node& node) { return node.primitive >= Primitive::Matmul; }
 
-bool can_inline(const Node& node) {
-  return node.primitive >= Primitive::Empty && node.primitive <= Primitive::Piecewise;
-}
-
 /// The narrow operand is the cheaper one to store.
 bool widens(const Node& node) {
   return node.primitive == Primitive::Map && scalar_op_of(node) == ScalarOp::Cast &&
@@ -28,7 +24,7 @@ struct Cost {
   bool follows_contraction = false;
 
   /// A value that follows a contraction is stored for free, by the epilogue.
-  bool is_cheap() const { return operations <= 6 && loads <= 1.25 && !follows_contraction; }
+  bool is_cheap() const { return operations <= (loads < 0.1 ? 16 : 6) && loads <= 1.25 && !follows_contraction; }
 };
 
 class Chooser {
@@ -41,9 +37,10 @@ class Chooser {
 
   std::vector<Materialization> choose() && {
     for (const Output& output : graph_.outputs) {
-      Materialization& choice = choices_[output.value->id];
+      const Node* view = output.has_any_layout ? as_view(output.value) : nullptr;
+      Materialization& choice = choices_[(view ? view->operand(0) : output.value)->id];
       choice.stored = true;
-      if (!choice.strides) choice.strides = output.strides;
+      if (!choice.strides && !output.has_any_layout) choice.strides = output.strides;
       use(output.value, kShared);
     }
     for (size_t k = graph_.nodes.size(); k-- > 0;) note_uses(*graph_.nodes[k]);
@@ -80,7 +77,7 @@ class Chooser {
   }
 
   void note_uses(const Node& node) {
-    if (!can_inline(node)) return note_uses_by_root(node);
+    if (!is_elementwise(node.primitive)) return note_uses_by_root(node);
     const Value* result = node.result();
     const Materialization& choice = choices_[result->id];
     const bool is_root = choice.stored || choice.need != LayoutNeed::None;
@@ -131,7 +128,7 @@ class Chooser {
   }
 
   void decide(const Node& node) {
-    if (!can_inline(node)) {
+    if (!is_elementwise(node.primitive)) {
       for (const Value* result : node.results)
         costs_[result->id] = {.loads = 1, .follows_contraction = is_contraction(node)};
       return;

@@ -21,8 +21,7 @@ struct Buffer {
   Home home = Home::Unused;
   int place = kNone;
   Target target = Target::Cpu;
-  bool is_aligned = true;
-  bool is_given_up = false;  // an input that nothing else may hold, so that releasing it frees it
+  
 
   Expr bytes() const { return type.span() * byte_size(type.dtype); }
 };

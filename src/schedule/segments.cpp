@@ -13,7 +13,7 @@ constexpr int64_t kMuchMemory = int64_t{64} << 20;
 constexpr size_t kFewestSteps = 3;
 
 int64_t bytes_of(const Buffer& buffer) {
-  return buffer.home == Buffer::Home::Input && !buffer.is_given_up ? 0 : buffer.bytes().hint();
+  return buffer.home == Buffer::Home::Input && !buffer.type.is_given_up ? 0 : buffer.bytes().hint();
 }
 
 class Segmenter {

@@ -101,6 +101,20 @@ void raise(const Failure& failure) {
   TORCH_CHECK(false, failure.message);
 }
 
+bool has_strides(const at::Tensor& tensor, c10::IntArrayRef strides) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) != strides[dim]) return false;
+  }
+  return true;
+}
+
+void copy_once(at::Tensor target, at::Tensor source) {
+  for (int64_t dim = 0; dim < target.dim(); ++dim) {
+    if (target.stride(dim) == 0 && target.size(dim) > 1) std::tie(target, source) = std::pair(target.narrow(dim, 0, 1), source.narrow(dim, 0, 1));
+  }
+  target.copy_(source);
+}
+
 c10::DimVector evaluate(const Sizes& exprs, std::span<const int64_t> sizes) {
   c10::DimVector values;
   for (const Expr& expr : exprs) values.push_back(expr.evaluate(sizes));

@@ -25,6 +25,10 @@ void for_each_leaf(const c10::IValue& value, FunctionRef<void(const c10::IValue&
 bool is_written(const c10::Argument& argument);
 
 [[noreturn]] void raise(const Failure& failure);
+/// Strides of size-one dimensions do not count.
+bool has_strides(const at::Tensor& tensor, c10::IntArrayRef strides);
+/// Along a stride of zero all elements are one, which `copy_` refuses to write more than once.
+void copy_once(at::Tensor target, at::Tensor source);
 c10::DimVector evaluate(const Sizes& exprs, std::span<const int64_t> sizes);
 
 }  // namespace firesteel

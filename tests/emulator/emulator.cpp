@@ -6,7 +6,7 @@
 
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
-#include <filesystem>
+#include <atomic>
 #include <fstream>
 #include <mutex>
 #include <regex>
@@ -125,7 +125,8 @@ int nvrtcCreateProgram(Program** program, const char* source) {
 int nvrtcCompileProgram(Program* program, int count, const char* const* options) {
   program->result = errors_by_nvrtc(program->source, count, options);
   if (!program->result.empty()) return kFailed;
-  const std::string stem = concat(std::getenv("EMULATOR_FOLDER"), '/', getpid(), '_', std::hash<std::string>()(program->source));
+  static std::atomic<int> programs = 0;
+  const std::string stem = concat(std::getenv("EMULATOR_FOLDER"), '/', getpid(), '_', programs++);
   std::ofstream file(stem + ".cpp");
   file << program->source;
   const std::regex kernel(R"(\) (firesteel_\w+)\()");

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 import firesteel
 from firesteel._stats import recording
-from oracle import assert_same
+from oracle import assert_same, assert_same_gradients
 
 # Their results are unspecified, their samples are sparse, or they bypass the dispatcher.
 UNCOMPARABLE = ("empty", "new_empty", "resize_", "sparse.", "jiterator")
@@ -42,7 +42,8 @@ def copy_of(tensor):
     if tensor.layout != torch.strided:
         return tensor.clone()
     storage = tensor.untyped_storage().clone()
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    copy = tensor.detach().new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy.requires_grad_(tensor.requires_grad)
 
 
 def check_sample(op, sample):
@@ -62,19 +63,21 @@ def check_sample(op, sample):
         assert [(x.shape, x.dtype) for x in actual] == [(x.shape, x.dtype) for x in expected]
     elif compilations[0].untraced is None:
         assert_same((tuple(actual), ours), (expected, theirs))
+        assert_same_gradients(tuple(actual), ours, expected, theirs)
     return compilations[0].untraced is None and "fallback" not in steps
 
 
-def check_op(op, device, dtype, count):
+def check_op(op, device, dtype, count, gradients=False):
     """Returns how many samples ran natively, and the failures."""
     native, failures = 0, []
     if op.name.startswith(UNCOMPARABLE) or dtype not in op.supported_dtypes(device):
         return native, failures
     torch.manual_seed(0)
-    samples = list(op.sample_inputs(device, dtype))
+    gradients = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=gradients))
     for number, sample in enumerate(random.Random(0).sample(samples, min(count, len(samples)))):
         try:
-            with warnings.catch_warnings(), torch.no_grad():
+            with warnings.catch_warnings(), torch.set_grad_enabled(gradients):
                 warnings.simplefilter("ignore")
                 native += check_sample(op, sample.noncontiguous() if number % 3 == 2 else sample)
         except Exception as error:
@@ -90,11 +93,12 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "int64", "bool"])
     parser.add_argument("--samples", type=int, default=10, help="the most for each op and dtype")
+    parser.add_argument("--gradients", action="store_true")
     options = parser.parse_args()
     passed = failed = 0
     for op in op_db:
         for dtype in options.dtypes if op.name in options.names or not options.names else ():
-            native, failures = check_op(op, options.device, getattr(torch, dtype), options.samples)
+            native, failures = check_op(op, options.device, getattr(torch, dtype), options.samples, options.gradients)
             passed, failed = passed + native, failed + len(failures)
             for failure in failures[:2]:
                 print(failure, flush=True)

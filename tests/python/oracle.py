@@ -68,6 +68,26 @@ def state_of(args):
     return tree_map(lambda x: list(x.buffers()) if isinstance(x, torch.nn.Module) else x, args)
 
 
+def gradients(outputs, args):
+    """Of the arguments and their parameters, for gradients of the outputs that are random but always the same."""
+    leaves = [y for x in tree_leaves(args) for y in (x.parameters() if isinstance(x, torch.nn.Module) else [x])]
+    leaves = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
+    outputs = [y for y in tree_leaves(outputs) if isinstance(y, torch.Tensor) and y.requires_grad]
+    generator = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
+    found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True) if outputs else ()
+    return [x if x is None else x.contiguous() for x in found]
+
+
+def assert_same_gradients(actual, ours, expected, theirs, tolerance=None):
+    def needs(outputs):
+        return [isinstance(y, torch.Tensor) and y.requires_grad for y in tree_leaves(outputs)]
+
+    assert needs(actual) == needs(expected)
+    if torch.is_grad_enabled():
+        assert_same(gradients(actual, ours), gradients(expected, theirs), tolerance)
+
+
 class Checked:
     """Each call asserts that `fn` is compiled whole, with just the named fallbacks, and acts as eager."""
 
@@ -93,6 +113,7 @@ class Checked:
         assert {step.name for step in self.steps("fallback")} == self.fallbacks
         assert_same((actual, state_of(ours)), (expected, state_of(theirs)), self.tolerance)
         assert sharing((actual, ours)) == sharing((expected, theirs))
+        assert_same_gradients(actual, ours, expected, theirs, self.tolerance)
         return self
 
     def steps(self, *kinds):

@@ -44,10 +44,14 @@ class KernelEmitter {
         parameters.push_back(concat(buffer.role == Role::Read ? "const " : "", type_name(buffer.dtype), buffer.is_stable ? "* __restrict__ b" : "* b", k));
     }
     parameters.emplace_back("char* scratch");
-    for (const int size : out_.sizes()) parameters.push_back(concat("i64 s", size));
+    std::string sizes;
+    for (const int size : out_.sizes()) {
+      parameters.push_back(concat("i64 size", size));
+      sizes += concat("  const Index s", size, " = size", size, ";\n");
+    }
     const int bits = out_.is_narrow() ? 32 : 64;
     return concat("extern \"C\" __global__ void __launch_bounds__(", plan_.threads, ") ", name, '(', join(parameters),
-                  ") {\n  typedef i", bits, " Index;\n  typedef u", bits, " Natural;\n", out_.text(), "}\n");
+                  ") {\n  typedef i", bits, " Index;\n  typedef u", bits, " Natural;\n", sizes, out_.text(), "}\n");
   }
 
   void declare_memory() {

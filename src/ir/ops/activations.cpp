@@ -11,9 +11,6 @@ Tensor elu(Tensor x, double negative_scale, double positive_scale, double input_
 
 Tensor ramp(Tensor x) { return minimum(maximum(x + 3, 0), 6); }
 
-/// On CUDA eager multiplies by a float32 constant, whatever the dtype.
-Tensor sixth(Tensor x) { return x.builder->on_cpu() ? x / 6 : x * (1.0F / 6); }
-
 /// A threshold is compared at the tensor's own precision.
 Tensor limit(Call& call, int position) { return widen(call.operand(position, call.type(0).dtype)); }
 
@@ -39,6 +36,8 @@ Results log_sigmoid(Call& call) {
 }
 
 }  // namespace
+
+Tensor sixth(Tensor x) { return x.builder->on_cpu() ? x / 6 : x * (1.0F / 6); }
 
 Tensor gelu(Tensor x, bool by_tanh) {
   if (!by_tanh) return x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));

@@ -98,6 +98,8 @@ void define_basic(OpTable& table) {
                    [](Tensor x) { return cast(x > 0, x.dtype()) - cast(x < 0, x.dtype()); });
   define_pointwise(table, {"addcmul"}, {0, 1, 2}, Domain::Numbers,
                    [](Call& call, const Tensors& x) { return x[0] + scaled(call, x[1], 3) * x[2]; });
+  // Dynamo writes `add_` with a tensor as `alpha` this way.
+  define_pointwise(table, {"prims::fma"}, {0, 1, 2}, Domain::Floats, [](Call&, const Tensors& x) { return fma(x[0], x[1], x[2]); });
   define_pointwise(table, {"addcdiv"}, {0, 1, 2}, Domain::Floats,
                    [](Call& call, const Tensors& x) { return x[0] + scaled(call, x[1], 3) / x[2]; });
   define_pointwise(table, {"lerp.Scalar", "lerp.Tensor"}, {0, 1, 2}, Domain::Floats, lerp);

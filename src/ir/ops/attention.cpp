@@ -4,6 +4,7 @@
 #include "ir/ops/matmul.h"
 #include "ir/ops/normalization.h"
 #include "ir/ops/op_table.h"
+#include "ir/ops/statistics.h"
 
 namespace firesteel {
 namespace {
@@ -23,15 +24,14 @@ struct Attention {
 
 constexpr int64_t kFewQueries = 4;
 
-/// As two matrix products, which suits few queries. Also gives the log of each row's total.
-std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
-  // The query heads that share a key head are the rows of one product.
-  const Expr groups = attention.key.size(0) * attention.key.size(1);
-  const Expr rows = floordiv(attention.query.size(1), attention.key.size(1)) * attention.query.size(2);
-  const auto per_group = [&](Tensor x, const Expr& count) { return reshape(x, {groups, count, x.size(3)}); };
-  const Expr keys = attention.key.size(2);
-  const Tensor products = batched_product(call, per_group(widen(attention.query), rows),
-                                          transpose(per_group(attention.key, keys), 1, 2));
+/// The query heads that share a key head are the rows of one product.
+Tensor per_key_head(const Attention& attention, Tensor x) {
+  const Expr heads = attention.key.size(1);
+  return reshape(x, {x.size(0) * heads, floordiv(x.size(1), heads) * x.size(2), x.size(3)});
+}
+
+Tensor scores_of(Call& call, const Attention& attention) {
+  const Tensor products = batched_product(call, per_key_head(attention, widen(attention.query)), transpose(per_key_head(attention, attention.key), 1, 2));
   Tensor scores = reshape(products, attention.score_sizes()) * attention.scale;
   if (attention.bias) scores = scores + cast(*attention.bias, scores.dtype());
   if (attention.causal) {
@@ -39,15 +39,22 @@ std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
     scores = where(call.iota(index[2] - index[3], scores.sizes()) >= 0, scores,
                    -std::numeric_limits<double>::infinity());
   }
+  return scores;
+}
+
+/// As two matrix products, which suits few queries. Also gives the log of each row's total.
+std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
+  const Tensor scores = scores_of(call, attention);
   const Exponentials parts(scores, {3}, true);
   const Tensor mixed =
-      batched_product(call, per_group(parts.weights, rows), per_group(attention.value, keys));
+      batched_product(call, per_key_head(attention, parts.weights), per_key_head(attention, attention.value));
   return {reshape(mixed, attention.result_sizes()) / parts.total,
           reshape(parts.shift + log(parts.total), {scores.size(0), scores.size(1), scores.size(2)})};
 }
 
-/// Where an op's schema has its arguments after the query, the key and the value.
+/// Where an op's schema has its arguments . The key and the value follow the query.
 struct Positions {
+  int query = 0;
   std::optional<int> bias;
   int dropout;
   int causal;
@@ -55,8 +62,8 @@ struct Positions {
 };
 
 Attention read_attention(Call& call, Positions at) {
-  Attention attention{
-      .query = call.tensor(0), .key = call.tensor(1), .value = call.tensor(2), .causal = call.flag(at.causal)};
+Attention attention{
+.query = call.tensor(at.query), .key = call.tensor(at.query + 1), .value = call.tensor(at.query + 2), .causal = call.flag(at.causal)};
   if (at.bias && call.has(*at.bias)) attention.bias = expand(call.floats(*at.bias), attention.score_sizes());
   attention.scale =
       call.has(at.scale) ? call.real(at.scale) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
@@ -79,6 +86,25 @@ Sizes flash_strides(Call& call, const Sizes& sizes) {
   return sizes.size() == 4 ? strides::preserved(call, sizes) : dense_strides(sizes, {0, 2, 1});
 }
 
+/// In steps, all scores lie in memory at once. PyTorch's kernels hold only a block of them.
+bool has_few_scores(const Attention& attention) { return product(attention.score_sizes()).hint() <= int64_t{1} << 24; }
+
+Results flash_gradient_on_cpu(Call& call) {
+  const DType dtype = call.type(0).dtype;
+  const Attention attention = read_attention(call, {.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9});
+  if (!has_own_matrix_kernels(call, dtype) || !has_few_scores(attention) || call.real(6) != 0) return call.by_library();
+  const auto flat = [&](Tensor x) { return per_key_head(attention, x); };
+  const auto like = [&](Tensor x, Tensor operand) { return cast(reshape(x, operand.sizes()), dtype); };
+  const Tensor gradient = call.floats(0);
+  const Tensor offset = sum(gradient * call.floats(4), {3});
+  const Tensor weights = exp(scores_of(call, attention) - reshape(call.floats(5), offset.sizes()));
+  const Tensor of_weights = reshape(batched_product(call, flat(gradient), transpose(flat(attention.value), 1, 2)), weights.sizes());
+  const Tensor of_scores = flat(weights * (of_weights - offset) * attention.scale);
+  return {like(batched_product(call, of_scores, flat(attention.key)), attention.query),
+          like(batched_product(call, transpose(of_scores, 1, 2), flat(widen(attention.query))), attention.key),
+          like(batched_product(call, transpose(flat(weights), 1, 2), flat(gradient)), attention.value)};
+}
+
 Results flash_attention_on_cpu(Call& call) {
   const DType dtype = call.type(0).dtype;
   require(is_float(dtype) && call.real(3) == 0, "it is lowered for floats, without dropout");
@@ -92,7 +118,8 @@ Results flash_attention_on_cpu(Call& call) {
               call.assume().same(mod(attention.query.size(1), attention.key.size(1)), 0),
           "the sizes do not fit");
   const bool few = attention.query.size(2).hint() <= kFewQueries;
-  if (dtype == DType::F64 || (!few && !has_own_matrix_kernels(call, dtype))) {
+  const bool trains = call.node().results.size() > 1 && call.needs_result(1);
+  if (dtype == DType::F64 || (!few && (!has_own_matrix_kernels(call, dtype) || (trains && !has_few_scores(attention))))) {
     const Sizes sizes = attention.result_sizes();
     const Sizes rows(sizes.begin(), sizes.end() - 1);
     return call.call_library(call.node().op, call.args_in_eager_layout(),
@@ -100,8 +127,8 @@ Results flash_attention_on_cpu(Call& call) {
                               call.type_for(compute_type(dtype), rows, flash_strides(call, rows))});
   }
   auto [result, log_total] = in_steps(call, attention);
-  if (!few) {
-    result = call.emit(
+  if (!few && !trains) {
+result = call.emit(
         Primitive::Attention,
         {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
          attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
@@ -114,7 +141,9 @@ Results flash_attention_on_cpu(Call& call) {
 
 void define_attention(OpTable& table) {
   table.define({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention_on_cpu, flash_strides);
+  table.define_library({"_scaled_dot_product_flash_attention_for_cpu_backward"}, flash_gradient_on_cpu);
   const auto on_cuda = [&](std::string_view kernel, Positions at) {
+    table.define_library({concat("_scaled_dot_product_", kernel, "_attention_backward")});
     table.define_library({concat("_scaled_dot_product_", kernel, "_attention")},
                          [at](Call& call) { return attention_on_cuda(call, at); });
   };

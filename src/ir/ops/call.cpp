@@ -58,10 +58,9 @@ Attributes Call::args_in_eager_layout() {
 Tensors Call::by_library() {
   Node kept = node_;
   kept.args = args_in_eager_layout();
-  std::vector<TensorType> types;
-  for (const Value* result : node_.results) types.push_back(result->type);
+  
   Tensors results;
-  for (Value* result : graph().append(std::move(kept), std::move(types))->results) results.push_back(wrap(result));
+  for (Value* result : graph().append(std::move(kept), types_of(node_.results))->results) results.push_back(wrap(result));
   return results;
 }
 

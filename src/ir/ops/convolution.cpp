@@ -33,18 +33,40 @@ Tensor by_library(Call& call, const Sizes& sizes) {
   return call.call_library(call.node().op, call.args_in_eager_layout(), {type})[0];
 }
 
-/// Tensor cores want channels last, and cuDNN would otherwise transpose around each call. PyTorch
-/// adds the bias in a kernel of its own, whereas ours fuses with what follows.
+/// Tensor cores want channels last, and cuDNN would otherwise transpose around each call.
+bool wants_channels_last(const Call& call) {
+  const DType dtype = call.type(0).dtype;
+  return call.generates_cuda() && call.type(0).rank() == 4 && (is_half(dtype) || (dtype == DType::F32 && call.capabilities().tf32_convolutions));
+}
+
+Value* channels_last(Call& call, int position) {
+  return restride(call.tensor(position), strides_for(call.type(position).sizes, MemoryFormat::ChannelsLast)).value;
+}
+
+/// Its arguments start with (gradient, input, weight), and end with which of the three results are wanted.
+Results gradient_by_library(Call& call) {
+  Attributes args = call.args_in_eager_layout();
+  std::vector<TensorType> types = types_of(call.node().results);
+  for (int position = 0; wants_channels_last(call) && position < 3; ++position) {
+    args[position] = channels_last(call, position);
+    if (types[position].rank() == 4) types[position].strides = strides_for(types[position].sizes, MemoryFormat::ChannelsLast);
+  }
+  const Attribute wants_bias = std::exchange(std::get<Attributes>(args.back())[2], false);
+  Tensors results = call.call_library(call.node().op, std::move(args), std::move(types));
+  Dims dims = all_dims(call.type(0).rank());
+  dims.erase(dims.begin() + 1);
+  if (wants_bias == Attribute(true)) results[2] = cast(reduce(Combiner::Sum, widen(call.tensor(0)), dims, false), results[2].dtype());
+  return results;
+}
+
+/// PyTorch adds the bias in a kernel of its own, whereas ours fuses with what follows.
 Tensor by_cudnn(Call& call, const Sizes& sizes) {
   const DType dtype = call.type(kInput).dtype;
   Attributes args = call.args_in_eager_layout();
   Sizes strides = result_strides(call, sizes);
-  if (sizes.size() == 4 && (is_half(dtype) || (dtype == DType::F32 && call.capabilities().tf32_convolutions))) {
-    for (const int position : {kInput, kWeight}) {
-      const Tensor operand = call.tensor(position);
-      args[position] = restride(operand, strides_for(operand.sizes(), MemoryFormat::ChannelsLast)).value;
-    }
-    strides = strides_for(sizes, MemoryFormat::ChannelsLast);
+  if (wants_channels_last(call)) {
+ for (const int position : {kInput, kWeight}) args[position] = channels_last(call, position);
+strides = strides_for(sizes, MemoryFormat::ChannelsLast);
   }
   args[kBias] = {};
   const Tensor result = call.call_library(call.node().op, std::move(args), {call.type_for(dtype, sizes, strides)})[0];
@@ -134,6 +156,7 @@ Tensor convolution(Call& call) {
 
 }  // namespace
 
-void define_convolution(OpTable& table) { table.define({"convolution"}, convolution, result_strides); }
+void define_convolution(OpTable& table) { table.define({"convolution"}, convolution, result_strides);
+ table.define_library({"convolution_backward"}, gradient_by_library); }
 
 }  // namespace firesteel

@@ -1,4 +1,5 @@
 #include "ir/ops/op_table.h"
+#include <algorithm>
 
 namespace firesteel {
 
@@ -16,9 +17,13 @@ Sizes elementwise(Call& call, const Sizes& sizes) {
 
 Sizes preserved(Call& call, const Sizes& /*sizes*/) { return preserved_strides(call.type(0), call.assume()); }
 
-Sizes suggested(Call& call, const Sizes& sizes) {
-  if (std::ssize(sizes) != call.type(0).rank()) return contiguous_strides(sizes);
-  return strides_for(sizes, suggested_format(call.type(0), call.assume()));
+Sizes suggested(Call& call, const Sizes& sizes) { return suggested_by(0)(call, sizes); }
+
+StrideRule suggested_by(int position) {
+  return [position](Call& call, const Sizes& sizes) {
+    if (std::ssize(sizes) != call.type(position).rank()) return contiguous_strides(sizes);
+    return strides_for(sizes, suggested_format(call.type(position), call.assume()));
+  };
 }
 
 StrideRule by_format(int position) {
@@ -46,7 +51,8 @@ std::vector<ViewIndex> view_indices(const Sizes& sizes, FunctionRef<std::vector<
 
 void OpTable::add(Names names, const OpDef& definition) {
   for (const std::string_view name : names) {
-    ensure(ops_.emplace("aten::" + std::string(name), definition).second, name, " is defined twice");
+    const bool is_aten = name.find("::") == std::string_view::npos;
+    ensure(ops_.emplace(concat(is_aten ? "aten::" : "", name), definition).second, name, " is defined twice");
   }
 }
 
@@ -88,12 +94,30 @@ const OpTable& op_table() {
     for (const auto define :
          {define_arithmetic, define_activations, define_views, define_creation, define_random, define_movement,
           define_indexing, define_reductions, define_normalization, define_pooling, define_resampling,
-          define_matmul, define_convolution, define_attention}) {
+          define_matmul, define_convolution, define_attention, define_pointwise_gradients, define_normalization_gradients, define_movement_gradients}) {
       define(table);
     }
     return table;
   }();
   return kTable;
+}
+
+bool is_cheap(const Node& node, DType default_float, Assumptions& assume) {
+  const OpDef* definition = op_table().find(node.op);
+  if (definition == nullptr || definition->is_library || !node.fallback_reason.empty()) return false;
+  if (definition->view) return true;
+  Graph scratch;
+  scratch.default_float = default_float;
+  const auto as_input = [&](Value* operand) { return scratch.add_input(operand->type); };
+  Call call(Builder(scratch, assume, {}, node.result()->type.device), node, {}, as_input);
+  definition->decompose(call);
+  return std::ranges::all_of(scratch.nodes, [](const auto& part) { return is_elementwise(part->primitive); });
+}
+
+Value* append_op(Builder& builder, std::string op, Attributes args) {
+  Node node{.op = std::move(op), .args = std::move(args), .origin = builder.origin()};
+  std::vector<TensorType> types = infer_types(node, builder.device(), builder.default_float(), builder.assume());
+  return builder.graph().append(std::move(node), std::move(types))->result();
 }
 
 std::vector<TensorType> infer_types(const Node& node, const std::string& device, DType default_float,

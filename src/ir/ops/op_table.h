@@ -42,13 +42,14 @@ Sizes elementwise(Call& call, const Sizes& sizes);
 Sizes preserved(Call& call, const Sizes& sizes);
 /// Channels-last if the first argument is, and the result has its rank.
 Sizes suggested(Call& call, const Sizes& sizes);
+StrideRule suggested_by(int position);
 /// By the memory format at `position`, which preserves by default.
 StrideRule by_format(int position);
 }  // namespace strides
 
 class OpTable {
  public:
-  /// Names without the `aten::`, such as "add.Tensor".
+  /// Names without the `aten::`, such as "add.Tensor", or with another namespace.
   using Names = std::initializer_list<std::string_view>;
 
   void define(Names names, Decomposition decompose, StrideRule strides = strides::contiguous);
@@ -72,6 +73,11 @@ const OpTable& op_table();
 std::vector<TensorType> infer_types(const Node& node, const std::string& device, DType default_float,
                                     Assumptions& assume);
 
+/// Whether the op only moves elements and computes on single ones, and so fuses into what uses it.
+bool is_cheap(const Node& node, DType default_float, Assumptions& assume);
+/// Appends an op of the table that has one result.
+Value* append_op(Builder& builder, std::string op, Attributes args);
+
 /// The index into a tensor of `sizes` for each element of the view that `rule` takes of it.
 struct ViewIndex {
   Sizes sizes;
@@ -93,5 +99,8 @@ void define_resampling(OpTable& table);
 void define_matmul(OpTable& table);
 void define_convolution(OpTable& table);
 void define_attention(OpTable& table);
+void define_pointwise_gradients(OpTable& table);
+void define_normalization_gradients(OpTable& table);
+void define_movement_gradients(OpTable& table);
 
 }  // namespace firesteel

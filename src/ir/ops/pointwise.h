@@ -38,5 +38,7 @@ void define_pointwise(OpTable& table, OpTable::Names names, Domain domain, Funct
 Tensor scaled(Call& call, Tensor x, int position);
 Tensor power(Tensor base, double exponent);
 Tensor gelu(Tensor x, bool by_tanh);
+/// On CUDA eager multiplies by a float32 constant, whatever the dtype.
+Tensor sixth(Tensor x);
 
 }  // namespace firesteel

@@ -7,6 +7,7 @@
 #include "torch/run/host.h"
 #include "torch/python/python.h"
 #include "torch/run/variant.h"
+#include <pybind11/functional.h>
 
 namespace firesteel {
 namespace {
@@ -73,6 +74,19 @@ class CompiledGraph {
   std::vector<Entry> entries_;  // the last used first
 };
 
+int64_t total(const Variant& variant, int64_t (Executable::*count)() const) {
+  return (variant.executable()->*count)() + (variant.backward() ? (variant.backward()->executable().*count)() : 0);
+}
+
+void set_rerun(const Variant& variant, const std::function<py::object(py::list, py::object, py::object)>& rerun) {
+  variant.backward()->rerun = [rerun](const std::vector<Argument>& args, const auto& seeds, const auto& tangents) {
+    const py::gil_scoped_acquire gil;
+    py::list objects;
+    for (const Argument& arg : args) objects.append(std::visit([](const auto& value) { return py::cast(value); }, arg));
+    return rerun(objects, py::cast(seeds), py::cast(tangents)).template cast<std::vector<std::optional<at::Tensor>>>();
+  };
+}
+
 /// (kind, name, detail, [(op, source line or None)]) for each step.
 py::list describe_steps(const Program& program) {
   py::list steps;
@@ -120,11 +134,28 @@ std::vector<Argument> to_arguments(const py::tuple& args) {
 }
 
 void bind_compiled_graph(py::module_& module) {
+  py::class_<Differentiable>(module, "Differentiable")
+      .def_readonly("position", &Differentiable::position)
+      .def_readonly("is_argument", &Differentiable::is_argument)
+      .def_readonly("is_base", &Differentiable::is_base);
+  py::class_<Training>(module, "Training")
+      .def_readonly("differentiable", &Training::differentiable)
+      .def_readonly("gradient_arguments", &Training::gradient_arguments)
+      .def_readonly("written_arguments", &Training::written_arguments)
+      .def_readonly("reads_what_it_overwrites", &Training::reads_what_it_overwrites);
   py::class_<Variant, std::shared_ptr<Variant>>(module, "Variant")
       .def("steps", [](const Variant& self) { return describe_steps(self.executable()->program()); })
-      .def("kernels_compiled", [](const Variant& self) { return self.executable()->kernels_compiled(); })
-      .def("cuda_graphs", [](const Variant& self) { return self.executable()->cuda_graphs(); })
-      .def("listings", [](const Variant& self) { return self.executable()->listings(); })
+      .def("backward_steps", [](const Variant& self) { return self.backward() ? describe_steps(self.backward()->executable().program()) : py::list(); })
+      .def("kernels_compiled", [](const Variant& self) { return total(self, &Executable::kernels_compiled); })
+      .def("cuda_graphs", [](const Variant& self) { return total(self, &Executable::cuda_graphs); })
+      .def("listings",
+           [](const Variant& self) {
+             py::list listings = py::cast(self.executable()->listings());
+             if (self.backward()) listings += py::cast(self.backward()->executable().listings());
+             return listings;
+           })
+      .def("training", [](const Variant& self) { return self.backward() ? std::optional(self.backward()->training()) : std::nullopt; })
+      .def("set_rerun", &set_rerun)
       .def("times", [](const Variant& self) {
         py::dict times;
         for (const StageTime& time : self.times()) times[py::str(time.stage)] = time.seconds;

@@ -63,6 +63,8 @@ class PythonTrace final : public Trace {
         traced.emplace_back(output.cast<c10::SymInt>());
       }
     }
+    // Autograd must be entered without the GIL.
+    const py::gil_scoped_release unlocked;
     finish(traced);
   }
 
@@ -105,6 +107,10 @@ class PythonTrace final : public Trace {
 void bind_trace(py::module_& module) {
   
   py::class_<Settings>(module, "Settings").def(py::init<bool>(), py::arg("cuda_graphs"));
+  module.def("use_seed", [](const at::Tensor& seed) {
+    TORCH_CHECK(current_recorder() != nullptr, "create_graph=True cannot repeat the random numbers of a graph that is not traced");
+    current_recorder()->use_seed(seed);
+  });
   py::class_<Overlap>(module, "Overlap").def("__eq__", [](const Overlap& a, const Overlap& b) {
     return a == b;
   });
@@ -121,11 +127,13 @@ void bind_trace(py::module_& module) {
       .def("set_source",
            [](PythonTrace& self, std::shared_ptr<SourceLine> source) { self.set_source(std::move(source)); })
       .def("depend_on_offsets", &PythonTrace::depend_on_offsets)
+      .def("set_checkpoint", &PythonTrace::set_checkpoint)
+      .def("capture", &PythonTrace::capture)
       .def("item", &PythonTrace::item)
       .def("cond", &PythonTrace::cond)
       .def("while_loop", &PythonTrace::while_loop)
       .def("overlaps_found", &PythonTrace::overlaps_found)
-      .def("finish", &PythonTrace::finish_with)
+      .def("finish", torch::wrap_pybind_function([](PythonTrace& self, const py::list& outputs) { self.finish_with(outputs); }))
       .def("variant", [](PythonTrace& self, const std::optional<Settings>& settings) {
         const py::gil_scoped_release unlocked;
         return std::make_shared<Variant>(self.result(), settings);

@@ -9,6 +9,7 @@ namespace firesteel {
 
   at::Tensor Frame::tensor_of(const View& view) const {
     const at::Tensor& whole = tensors_[view.buffer];
+  if (executable_.device_of(view.buffer).is_meta()) return whole;
 const c10::DimVector sizes = values(view.sizes);
     const c10::DimVector strides = values(view.strides);
     if (view.offset == 0 && whole.sizes() == c10::IntArrayRef(sizes) &&
@@ -68,8 +69,7 @@ void Frame::run_bodies(const std::vector<std::shared_ptr<const Executable>>& bod
 
 void Frame::adopt_all(const Step& step, std::vector<at::Tensor> returned) {
   const auto& call = std::get<DispatcherCall>(step.action);
-    if (returned.size() != call.results.size())
-std::erase_if(returned, [](const at::Tensor& tensor) { return !tensor.defined(); });
+    
 TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", returned.size(),
                 " tensors, but its fake implementation ", call.results.size());
     for (size_t k = 0; k < returned.size() && !call.binds.empty(); ++k) {
@@ -88,7 +88,11 @@ TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", retur
   /// A prediction of strides can be wrong, and a result can share memory that we must not write.
   void Frame::adopt(const DispatcherCall& call, int buffer, at::Tensor result) {
     const TensorType& type = program().buffers[buffer].type;
-    const c10::DimVector sizes = values(type.sizes);
+    if (type.device == kOpaqueDevice) {
+ tensors_[buffer] = std::move(result);
+ return;
+}
+const c10::DimVector sizes = values(type.sizes);
     const c10::DimVector strides = values(type.strides);
     if (!result.defined() || (result.numel() == 0 && value(type.numel()) == 0))
       return allocate(buffer);
@@ -96,24 +100,15 @@ TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", retur
         result.sizes() == c10::IntArrayRef(sizes) && result.scalar_type() == to_scalar_type(type.dtype),
         call.op, " returned ", result.scalar_type(), result.sizes(), ", but its fake implementation ",
         to_scalar_type(type.dtype), c10::IntArrayRef(sizes));
-    bool usable =
-        result.use_count() == 1 && result.storage().use_count() == 1 && !result.is_conj() && !result.is_neg() &&
- result.device() == executable_.device_of(buffer) && is_aligned(result);
-    for (size_t dim = 0; dim < sizes.size(); ++dim)
-      usable = usable && (sizes[dim] == 1 || result.strides()[dim] == strides[dim]);
-    if (usable) {
+    const bool usable = result.use_count() == 1 && result.storage().use_count() == 1 && !result.is_conj() && !result.is_neg() &&
+                      result.device() == executable_.device_of(buffer) && is_aligned(result) && has_strides(result, strides);
+  if (usable) {
       if (result.strides() != c10::IntArrayRef(strides))
         result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
       return hold(buffer, std::move(result));
     }
     allocate(buffer);
-    // Along a stride of zero all elements are one, and a copy may write it only once.
-    at::Tensor target = tensors_[buffer];
-    for (int64_t dim = 0; dim < target.dim(); ++dim) {
-      if (strides[dim] == 0 && sizes[dim] > 1)
-        std::tie(target, result) = std::pair(target.narrow(dim, 0, 1), result.narrow(dim, 0, 1));
-    }
-    target.copy_(result);
-  }
+    copy_once(tensors_[buffer], result);
+}
 
 }  // namespace firesteel

@@ -18,7 +18,7 @@ Frame::Frame(const Executable& executable, std::vector<at::Tensor> inputs, std::
              std::span<std::byte* const> slots)
     : executable_(executable), sizes_(sizes), data_(program().buffers.size()), tensors_(std::move(inputs)) {
   // The inputs are the first buffers.
-  for (size_t id = 0; id < tensors_.size(); ++id) data_[id] = const_cast<void*>(tensors_[id].const_data_ptr());
+  for (size_t id = 0; id < tensors_.size(); ++id) data_[id] = tensors_[id].defined() ? const_cast<void*>(tensors_[id].const_data_ptr()) : nullptr;
   tensors_.resize(data_.size());
   for (size_t id = 0; !slots.empty() && id < data_.size(); ++id) {
     const Buffer& buffer = program().buffers[id];
@@ -71,10 +71,8 @@ std::vector<at::Tensor> Frame::take_results() {
   results.reserve(program().results.size());
   for (const View& result : program().results) {
     // No step writes a result that has no elements.
-    if (!tensors_[result.buffer].defined()) allocate(result.buffer);
-    const at::Tensor& tensor = results.emplace_back(std::move(tensors_[result.buffer]));
-    if (static_cast<const Layout&>(result) != program().buffers[result.buffer].type)
-      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(values(result.sizes), values(result.strides));
+    if (!tensors_[result.buffer].defined() && !executable_.device_of(result.buffer).is_meta()) allocate(result.buffer);
+    results.push_back(tensor_of(result));
   }
   return results;
 }

@@ -22,12 +22,28 @@ Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
     entry->seconds += std::chrono::duration<double>(now - std::exchange(last, now)).count();
   };
   PassContext context{*traced.assume, host_capabilities()};
-  run_passes(traced.graph, context, [&](const Pass& pass, const Graph&) { lap(pass.name); });
+  const auto lower = [&](Graph& graph) { run_passes(graph, context, [&](const Pass& pass, const Graph&) { lap(pass.name); }); };
+  std::optional<Partition> parts;
+  if (const std::optional<Training>& training = traced.training) {
+    Joint joint{traced.graph, training->tangents, training->forward_outputs, training->forward_rules, training->seeds};
+    std::vector<Value*> inputs = traced.graph.inputs;
+    std::erase_if(inputs, [&](const Value* input) { return std::ranges::count(training->tangents, input) != 0; });
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      if (std::ranges::count(training->written_arguments, input_arguments_[input]) != 0) joint.overwritten.push_back(inputs[input]);
+    }
+    parts = partition(std::move(joint), context);
+    lap("partition");
+    lower(parts->backward);
+    drop_unused_saved_values(*parts, training->forward_outputs);
+  }
+  Graph& forward = parts ? parts->forward : traced.graph;
+  lower(forward);
   signature_.guards = traced.assume->guards();
   symbol_count_ = traced.assume->symbols().size();
-  Program program = schedule(traced.graph, context.capabilities);
+  Program program = schedule(forward, context.capabilities);
   lap("schedule");
   executable_ = std::make_unique<Executable>(std::move(program), *settings);
+  if (parts) backward_ = std::make_shared<Backward>(*std::move(parts), executable_->program(), traced, context.capabilities, *settings);
   lap("generate code");
 }
 
@@ -46,6 +62,13 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
 inputs.reserve(executable_->program().buffers.size());
 for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
   const std::vector<at::Tensor> results = executable_->run(std::move(inputs), sizes);
+  if (backward_) {
+    backward_->attach(args, results, sizes);
+    const at::AutoGradMode recorded(true);
+    for (const Differentiable& output : backward_->training().differentiable) {
+      if (output.is_argument) tensor_at(output.position).copy_(results[output.result]);
+    }
+  }
 
   std::vector<Returned> returned;
   returned.reserve(outputs_.size());

@@ -3,6 +3,7 @@
 
 #include "torch/run/executable.h"
 #include "torch/trace/trace.h"
+#include "torch/run/backward.h"
 
 namespace firesteel {
 
@@ -26,6 +27,7 @@ class Variant {
 
   const Executable* executable() const { return executable_.get(); }
   const std::vector<StageTime>& times() const { return times_; }
+  const std::shared_ptr<Backward>& backward() const { return backward_; }
 
  private:
   Signature signature_;
@@ -34,6 +36,7 @@ class Variant {
   std::vector<OutputRecipe> outputs_;
   size_t symbol_count_;
   std::unique_ptr<Executable> executable_;
+  std::shared_ptr<Backward> backward_;
   std::vector<StageTime> times_;
 };
 

@@ -26,7 +26,7 @@ Subgraph Trace::trace_subgraph(const std::vector<TensorType>& inputs, const Body
   std::vector<at::Tensor> tensors;
   for (TensorType type : inputs) {
     type.offset = 0;
-    graph->unaligned_inputs.push_back(static_cast<int>(tensors.size()));
+    type.is_aligned = false;
     tensors.push_back(memory_.new_tensor(graph->add_input(std::move(type))));
   }
   for (const at::Tensor& result : body(tensors)) {

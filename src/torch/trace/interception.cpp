@@ -10,7 +10,7 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-thread_local OpRecorder* current_recorder = nullptr;
+thread_local OpRecorder* this_threads_recorder = nullptr;
 
 /// Older versions cannot be asked, and register nothing for the key themselves.
 bool falls_through(const auto& op) {
@@ -29,7 +29,7 @@ class Interceptor final : public c10::OperatorKernel {
   }
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
-    if (current_recorder != nullptr) return current_recorder->record(op, *stack);
+    if (this_threads_recorder != nullptr) return this_threads_recorder->record(op, *stack);
     if (previous_) return previous_->callBoxed(op, keys, stack);
     op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Fake), stack);
   }
@@ -44,7 +44,7 @@ class CompositeInterceptor final : public c10::OperatorKernel {
   explicit CompositeInterceptor(const c10::OperatorHandle& op) : previous_(op.getComputedKernelForDispatchKey(DispatchKey::AutogradMeta)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
-    current_recorder != nullptr ? run_composite(op, *stack) : previous_.callBoxed(op, keys, stack);
+    this_threads_recorder != nullptr ? run_composite(op, *stack) : previous_.callBoxed(op, keys, stack);
   }
 
  private:
@@ -93,6 +93,8 @@ c10::impl::LocalDispatchKeySet keys_for(const OpRecorder* recorder) {
 
 }  // namespace
 
+OpRecorder* current_recorder() { return this_threads_recorder; }
+
 void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const auto own = composites().find(c10::toString(op.operator_name()));
   const size_t count = op.schema().arguments().size();
@@ -102,11 +104,11 @@ void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   stack.emplace_back(*result);
 }
 
-Interception::Interception(OpRecorder* recorder) : outer_(current_recorder), keys_(keys_for(recorder)) {
+Interception::Interception(OpRecorder* recorder) : outer_(this_threads_recorder), keys_(keys_for(recorder)) {
   if (recorder != nullptr) intercept_new_ops();
-  current_recorder = recorder;
+  this_threads_recorder = recorder;
 }
 
-Interception::~Interception() { current_recorder = outer_; }
+Interception::~Interception() { this_threads_recorder = outer_; }
 
 }  // namespace firesteel

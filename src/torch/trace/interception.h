@@ -11,7 +11,11 @@ class OpRecorder {
   virtual ~OpRecorder() = default;
   /// Replaces the op's arguments, on top of the stack, by its results.
   virtual void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) = 0;
+  /// The random ops on its device take this seed, instead of a new one.
+  virtual void use_seed(const at::Tensor& seed) = 0;
 };
+
+OpRecorder* current_recorder();
 
 /// Expands a composite op, in our own way if we have one.
 void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack);

@@ -14,7 +14,7 @@ Node* MemoryModel::append(Node node, std::vector<TensorType> types) {
     for (const Expr& size : type.sizes)
       require(!size.is_late() || size.hint() >= std::min<int64_t>(2, size.range().high), "the size ", size, " depends on data in a way that is not traced");
   }
-  node.origin.source = source;
+  node.origin = origin;
   return graph_->append(std::move(node), std::move(types));
 }
 

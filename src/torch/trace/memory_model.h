@@ -10,7 +10,7 @@ class MemoryModel {
   MemoryModel(Graph& graph, SharedAssumptions assume) : graph_(&graph), assume_(std::move(assume)) {}
 
   /// Where the nodes that follow come from.
-  std::shared_ptr<const SourceLine> source;
+  Origin origin;
 
   Graph& graph() const { return *graph_; }
   /// Nodes go into `graph` from now on. Gives the graph that they went into before.

@@ -50,6 +50,7 @@ OpFacts::OpFacts(const c10::OperatorHandle& op)
     const c10::Argument& argument = schema.arguments()[position];
     if (is_written(argument)) written.push_back(position);
     if (argument.name() == "device") device_argument = position;
+    if (argument.name() == "output_mask" && definition != nullptr) mask_argument = position;
     if (argument.name() == "dropout_p" && name.starts_with("aten::")) dropout_argument = position;
   }
   if (!written.empty() && name.starts_with("aten::")) functional = find_functional(schema, written.size());

@@ -5,6 +5,7 @@
 
 #include "torch/conversions.h"
 #include "torch/trace/real_node.h"
+#include <torch/csrc/autograd/function.h>
 
 namespace firesteel {
 namespace {
@@ -60,6 +61,15 @@ void settle_convolution_layout(const std::vector<IValue>& args, TensorType& resu
       static_cast<MemoryFormat>(at::native::_determine_backend_memory_format(input, weight, backend)));
 }
 
+/// Eager leaves the dimension that `unique` goes along outermost, which its fake form does not know.
+void settle_unique_layout(const OpFacts& facts, const std::vector<IValue>& args, TensorType& result) {
+  const IValue& dim = args[facts.name == "aten::unique_dim" ? 1 : 3];
+  if (dim.isNone() || result.rank() == 0) return;
+  Dims order = order_with_last(result.rank(), {Call::wrap_dim(dim.toInt(), result.rank())});
+  std::ranges::rotate(order, order.end() - 1);
+  result.strides = dense_strides(result.sizes, order);
+}
+
 /// Packs tensors, in order, as the schema returns them. At most one result is a list.
 std::vector<IValue> pack_results(const c10::FunctionSchema& schema, const std::vector<IValue>& args,
                                  std::span<const IValue> tensors) {
@@ -92,12 +102,34 @@ const OpFacts& Recorder::facts_of(const c10::OperatorHandle& op) {
 
 TraceTensor& Recorder::traced(const at::Tensor& tensor) {
   TraceTensor* ours = TraceTensor::of(tensor);
+  // Autograd has already taken the real tensor for the operand.
+  require(ours != nullptr || !tensor.requires_grad() || !at::GradMode::is_enabled(), "a constant of the graph requires a gradient");
   return ours ? *ours : *TraceTensor::of(context_.capture(tensor));
 }
 
+void Recorder::set_source(std::shared_ptr<const SourceLine> source) {
+  memory_.origin.source = sources_[at::sequence_number::peek()] = std::move(source);
+}
+
+std::vector<Value*> Recorder::seeds() const {
+  std::vector<Value*> values;
+  for (const auto& [place, seed] : seeds_) {
+    if (place.first == &memory_.graph()) values.push_back(seed);
+  }
+  return values;
+}
+
+void Recorder::use_seed(const at::Tensor& seed) { seeds_[{&memory_.graph(), seed.device().str()}] = memory_.read(traced(seed)); }
+
 void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  assume_.place = [name = facts_of(op).name, source = memory_.source] { return describe(Origin{source, name}); };
+  if (const auto running = memory_.origin.is_backward ? torch::autograd::get_current_node() : nullptr) {
+    const auto after = sources_.upper_bound(running->sequence_nr());
+    memory_.origin.source = after == sources_.begin() ? nullptr : std::prev(after)->second;
+  }
+  assume_.place = [name = facts_of(op).name, source = memory_.origin.source] { return describe(Origin{source, name}); };
   if (facts_of(op).is_composite) return run_composite(op, stack);
+  // Tensor by tensor, each with all that is done to it, is what fuses.
+  if (facts_of(op).name.starts_with("aten::_foreach_")) return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
   const auto first = stack.end() - std::ssize(op.schema().arguments());
   const Values args(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
   stack.erase(first, stack.end());
@@ -204,7 +236,7 @@ std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, cons
   if (name == "aten::_assert_scalar") {
     const c10::Scalar condition = args[0].toScalar();
     const Expr holds = condition.isSymBool() ? ExprNode::expr_of(condition.toSymBool().toSymNodeImpl()) : Expr(condition.toBool());
-    assume_.place = [source = memory_.source] { return describe(Origin{source, "a check"}); };
+    assume_.place = [source = memory_.origin.source] { return describe(Origin{source, "a check"}); };
     require(Question(assume_, {holds}), args[1].toStringRef());
     return Values{};
   }
@@ -381,7 +413,9 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
     node.ordered |= !node.binds.empty();
     for (const Inferred& result : returned) {
       if (const auto* type = std::get_if<TensorType>(&result)) types->push_back(*type);
+      if (std::holds_alternative<std::monostate>(result)) types->push_back({{}, DType::U8, std::string(kOpaqueDevice)});
     }
+    if (facts.name == "aten::unique_dim" || facts.name == "aten::unique_consecutive") settle_unique_layout(facts, args, types->front());
     for (const TraceTensor* target : targets) {
       // The op works on copies, so it would not see that two of its arguments are one.
       for (const IValue& arg : args) {
@@ -402,12 +436,12 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
   std::span<Value* const> values = memory_.append(std::move(node), *std::move(types))->results;
   Values results;
   for (const Inferred& result : returned) {
-    if (!std::holds_alternative<TensorType>(result)) {
-      const auto* integer = std::get_if<c10::SymInt>(&result);
-      results.push_back(integer ? IValue(*integer) : IValue(at::Tensor()));
+    if (const auto* integer = std::get_if<c10::SymInt>(&result)) {
+      results.emplace_back(*integer);
       continue;
     }
-    results.emplace_back(memory_.new_tensor(values[0]));
+    const bool is_masked = facts.mask_argument && !args[*facts.mask_argument].toBoolList()[results.size()];
+    results.emplace_back(is_masked || !std::holds_alternative<TensorType>(result) ? at::Tensor() : memory_.new_tensor(values[0]));
     values = values.subspan(1);
     if (!facts.returns_view) continue;
     TraceStorage& alias = *TraceTensor::of(results.back().toTensor())->memory;

@@ -36,6 +36,9 @@ class Recorder final : public OpRecorder {
   Recorder(MemoryModel& memory, TraceContext& context) : memory_(memory), assume_(*memory.assumptions()), context_(context) {}
 
   void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
+  void use_seed(const at::Tensor& seed) override;
+  std::vector<Value*> seeds() const;
+  void set_source(std::shared_ptr<const SourceLine> source);
   TraceTensor& traced(const at::Tensor& tensor);
   /// What `tensor.item()` gives.
   c10::Scalar element_of(const at::Tensor& tensor);
@@ -69,6 +72,8 @@ class Recorder final : public OpRecorder {
   std::unordered_map<const c10::FunctionSchema*, OpFacts> facts_;
   std::map<std::pair<const Graph*, std::string>, Value*> seeds_;  // for each device
   std::unordered_map<const Value*, at::Tensor> nonzeros_;
+  /// The line of the forward that each autograd node comes from, by the number of the first.
+  std::map<uint64_t, std::shared_ptr<const SourceLine>> sources_;
   int64_t random_ops_ = 0;
 };
 

@@ -36,9 +36,10 @@ at::Tensor Trace::add_input(int position, const Layout& layout) {
   const auto& real = std::get<at::Tensor>(args_[position]);
   require(is_plain(real), "an input is a tensor subclass, or is not a plain dense tensor");
   require(real.is_cpu() || real.is_cuda(), "there is no code generator for the device ", real.device());
-  if (!is_aligned(real)) traced_.graph.unaligned_inputs.push_back(static_cast<int>(bases_.size()));
+  
   Value* input = traced_.graph.add_input(
       {{layout.sizes, layout.strides, 0}, to_dtype(real.scalar_type()), real.device().str()});
+  input->type.is_aligned = is_aligned(real);
   const c10::InferenceMode like_real(real.is_inference());
   at::Tensor tensor = memory_.new_tensor(input, layout.offset);
   TraceTensor::of(tensor)->memory->input = static_cast<int>(bases_.size());
@@ -77,7 +78,7 @@ std::vector<std::optional<Trace::Traced>> Trace::make_inputs() {
   for (int position = 0; position < std::ssize(args_); ++position) {
     if (const auto* real = std::get_if<at::Tensor>(&args_[position])) {
       inputs[position] = stand_in(position);
-      if (real->requires_grad()) stand_ins_[position].set_requires_grad(true);
+      if (real->requires_grad()) track_gradient(position);
     } else if (std::holds_alternative<int64_t>(args_[position]) &&
                !traced_.signature.integer(position).is_constant()) {
       inputs[position] = to_symint(traced_.signature.integer(position), traced_.assume);
@@ -92,11 +93,15 @@ at::Tensor Trace::capture(const at::Tensor& real) {
     const auto* known = std::get_if<at::Tensor>(&args_[position]);
     if (known != nullptr && known->is_same(real)) return stand_ins_[position];
   }
+  
   args_.emplace_back(real);
   stand_ins_.emplace_back();
   traced_.captured.push_back(real);
   traced_.signature.add(real, {});
-  return stand_in(static_cast<int>(args_.size()) - 1);
+  const int position = static_cast<int>(args_.size()) - 1;
+  stand_in(position);
+  if (real.requires_grad()) track_gradient(position);
+  return stand_ins_[position];
 }
 
 c10::Scalar Trace::read_input(int input) {
@@ -135,7 +140,7 @@ std::vector<Overlap> Trace::overlaps_found() const {
 
 OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced> outputs) {
   using Source = OutputRecipe::Source;
-  require(!output.grad_fn(), "an output needs a gradient; for inference, call it under torch.no_grad()");
+  
   const at::Tensor ours = TraceTensor::of(output) ? output : capture(output);
   TraceTensor& tensor = *TraceTensor::of(ours);
   for (int position = 0; position < std::ssize(traced_.outputs); ++position) {
@@ -148,9 +153,11 @@ OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced>
   const TraceStorage& storage = *tensor.memory;
   Layout view = tensor.layout;
   view.offset = view.offset - storage.layout.offset;
-  if (storage.input >= 0)
-    return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
-  require(!output.requires_grad(), "it makes a tensor that requires a gradient");
+  // A view of an argument is taken again outside, where autograd would not know of a custom gradient.
+  const bool has_own_gradient = output.grad_fn() && has_custom_history(output);
+  if (storage.input >= 0 && !has_own_gradient)
+return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
+  require(!output.requires_grad() || output.grad_fn() || output.is_view(), "it makes a tensor that requires a gradient");
 
   bool is_alone = true;
   for (const Traced& other : outputs) {
@@ -160,17 +167,49 @@ OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced>
     require(sibling->memory == tensor.memory, "two outputs view the same memory as different dtypes");
     is_alone = false;
   }
-  require(root_of(&storage)->input < 0, "an output views an input as another dtype");
+  require(has_own_gradient || root_of(&storage)->input < 0, "an output views an input as another dtype");
   std::vector<Output>& results = traced_.graph.outputs;
   const auto [entry, is_new] = result_of_.emplace(&storage, static_cast<int>(results.size()));
+  const int position = static_cast<int>(traced_.outputs.size());
   // With nothing else to share memory with, only the output's own elements need to exist.
-  if (is_alone && is_nested(tensor.layout, assume())) {
-    results.push_back({memory_.read(tensor), tensor.layout.strides});
-    return {Source::Result, entry->second};
+  if (has_own_gradient ? storage.input >= 0 || is_alone : is_alone && is_nested(tensor.layout, assume())) {
+    const int result = static_cast<int>(results.size());
+    results.push_back({memory_.read(tensor), is_nested(tensor.layout, assume()) ? tensor.layout.strides : contiguous_strides(tensor.layout.sizes)});
+    if (output.grad_fn()) differentiable_.push_back({{.result = result, .position = position}, output});
+    return {Source::Result, result};
   }
   if (is_new) results.push_back({storage.contents, storage.layout.strides});
-  return {Source::Result, entry->second,
-          tensor.layout == storage.layout ? std::nullopt : std::optional(view)};
+  if (output.grad_fn()) {
+    const at::Tensor& base = output.is_view() ? at::Tensor(output._base()) : output;
+    const auto known = std::ranges::find(differentiable_, entry->second, [](const auto& each) { return each.first.result; });
+    require(!has_own_gradient || !output.is_view(), "a custom gradient belongs to a view that another output shares");
+    require(TraceTensor::of(base)->layout == storage.layout && (known == differentiable_.end() || known->second.is_same(base)),
+            "outputs share memory in a way that autograd does not know of");
+    if (known == differentiable_.end()) differentiable_.push_back({{.result = entry->second, .position = position, .is_base = output.is_view()}, base});
+  }
+  return {Source::Result, entry->second, tensor.layout == storage.layout ? std::nullopt : std::optional(view), !output.grad_fn()};
+}
+
+/// New contents that have a gradient become a result, which is copied in under autograd's eyes.
+void Trace::add_writes() {
+  Graph& graph = traced_.graph;
+  std::vector<Output> write_backs;
+  for (size_t input = 0; input < bases_.size(); ++input) {
+    const int position = traced_.input_arguments[input];
+    const TraceStorage& storage = *TraceTensor::of(bases_[input])->memory;
+    if (storage.version == 0) continue;
+    if (!has_new_history(position)) {
+      write_backs.push_back({storage.contents, storage.layout.strides, graph.inputs[input]});
+      continue;
+    }
+    differentiable_.push_back({{.result = static_cast<int>(graph.outputs.size()), .position = position, .is_argument = true}, bases_[input]});
+    graph.outputs.push_back({storage.contents, preserved_strides(storage.layout, assume())});
+  }
+  for (const Overlap& overlap : traced_.signature.overlaps) {
+    require(std::ranges::none_of(overlap.members, [&](int member) { return stand_ins_[member].requires_grad(); }) || !at::GradMode::is_enabled(),
+            "it writes to inputs that share memory and need gradients");
+  }
+  graph.outputs.insert(graph.outputs.end(), write_backs.begin(), write_backs.end());
 }
 
 void Trace::finish(std::span<const Traced> outputs) {
@@ -188,15 +227,9 @@ void Trace::finish(std::span<const Traced> outputs) {
     }
     traced_.outputs.push_back(std::move(recipe));
   }
-  for (const at::Tensor& input : stand_ins_)
-    require(!input.defined() || !input.grad_fn(), "it writes a value that needs a gradient into an input");
-  for (size_t input = 0; input < bases_.size(); ++input) {
-    const TraceStorage& storage = *TraceTensor::of(bases_[input])->memory;
-    if (storage.version > 0)
-      traced_.graph.outputs.push_back(
-          {storage.contents, storage.layout.strides, traced_.graph.inputs[input]});
-  }
+  add_writes();
   traced_.signature.mutated = mutated_arguments();
+  if (!differentiable_.empty()) trace_backward();
 }
 
 TracedGraph& Trace::result() {

@@ -17,6 +17,26 @@ struct OutputRecipe {
   Expr value;
 };
 
+/// A result of the forward program that has a gradient, and what it is in Dynamo's graph.
+struct Differentiable {
+  int result;
+  int position;
+  bool is_argument = false;  // the new contents of that argument, and not that output
+  bool is_base = false;      // what that output is a view of
+};
+
+/// Where the two passes lie in a joint graph.
+struct Training {
+  size_t forward_outputs = 0;
+  size_t forward_rules = 0;
+  std::vector<Differentiable> differentiable;
+  std::vector<Value*> tangents;  // for each of those
+  std::vector<Value*> seeds;
+  std::vector<int> gradient_arguments;  // for each output of the backward
+  std::vector<int> written_arguments;
+  bool reads_what_it_overwrites = false;
+};
+
 /// A graph with all that it takes to call it.
 struct TracedGraph {
   Signature signature;
@@ -26,7 +46,8 @@ struct TracedGraph {
   std::vector<int> input_arguments;
   Graph graph;
   SharedAssumptions assume = std::make_shared<Assumptions>(signature.symbols());
-  std::vector<OutputRecipe> outputs;
+  std::vector<OutputRecipe> outputs;  std::optional<Training> training;
+
 };
 
 /// A subclass adds what needs Python.
@@ -44,10 +65,13 @@ class Trace : public TraceContext {
   std::vector<std::optional<Traced>> make_inputs();
   void begin() { interception_.emplace(&recorder_); }
   void end() { interception_.reset(); }
-  void set_source(std::shared_ptr<const SourceLine> source) { memory_.source = std::move(source); }
+  void set_source(std::shared_ptr<const SourceLine> source) { recorder_.set_source(std::move(source)); }
+  /// Nodes belong to this checkpoint from now on, or with zero to none. Gives the one before.
+  int set_checkpoint(int number) { return std::exchange(memory_.origin.checkpoint, number); }
   void depend_on_offset(int input) override;
   void depend_on_offsets();
 
+  at::Tensor capture(const at::Tensor& real) override;
   c10::Scalar element_of(const at::Tensor& tensor) { return recorder_.element_of(tensor); }
   c10::SymInt new_late_size(int64_t least, int64_t most) { return to_symint(assume().new_late_size({least, most}), traced_.assume); }
 
@@ -65,16 +89,24 @@ class Trace : public TraceContext {
   Assumptions& assume() const { return *traced_.assume; }
 
  private:
-  at::Tensor capture(const at::Tensor& real) override;
+  
   c10::Scalar read_input(int input) override;
   bool is_fixed(int input) override { return std::ranges::count(changing_, traced_.input_arguments[input]) == 0; }
 
+  // In gradients.cpp.
+  void track_gradient(int position);
+  bool has_new_history(int position) const;
+  static bool has_custom_history(const at::Tensor& tensor);
+  void trace_backward();
+
+  // In control_flow.cpp.
   Subgraph trace_subgraph(const std::vector<TensorType>& inputs, const Body& body);
   std::vector<at::Tensor> append_control_flow(Node node, std::vector<TensorType> types);
   at::Tensor add_input(int position, const Layout& layout);
   at::Tensor stand_in(int position);
   std::vector<int> mutated_arguments() const;
   OutputRecipe recipe_for(const at::Tensor& output, std::span<const Traced> outputs);
+  void add_writes();
 
   std::vector<Argument> args_;
   size_t caller_count_;
@@ -86,6 +118,9 @@ class Trace : public TraceContext {
   std::vector<at::Tensor> stand_ins_;  // for each argument
   std::vector<at::Tensor> bases_;      // for each input of the graph
   std::unordered_map<const TraceStorage*, int> result_of_;
+  std::vector<std::pair<int, at::Tensor>> leaves_;  // that collect the gradients of arguments
+  std::unordered_map<int, const void*> first_histories_;
+  std::vector<std::pair<Differentiable, at::Tensor>> differentiable_;
 };
 
 }  // namespace firesteel
