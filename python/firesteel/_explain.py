@@ -48,6 +48,8 @@ def describe_graph(number: int, graph: Compilation, loops: bool) -> Iterator[str
         for (title, body), count in alike.items():
             yield f"    {title}" + (f"  ({count} times)" if count > 1 else "")
             yield from body.splitlines()
+    if graph.variant and graph.variant.guards():
+        yield "  Assumes " + ", ".join(graph.variant.guards())
     yield f"  Compiled in {sum(graph.seconds.values()) * 1e3:.1f} ms"
     for stage, seconds in graph.seconds.items():
         yield f"    {stage:30}{seconds * 1e3:9.1f} ms"

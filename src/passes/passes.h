@@ -21,6 +21,8 @@ void fold_constants(Graph& graph, PassContext& context);
 void simplify_views(Graph& graph, PassContext& context);
 /// Moves an activation into the cuBLAS product before it.
 void fuse_activations(Graph& graph, PassContext& context);
+/// Adds a sparse gradient straight onto a dense one, and not onto zeros first.
+void merge_gradient_sums(Graph& graph, PassContext& context);
 
 struct Pass {
   std::string_view name;

@@ -16,7 +16,8 @@ Pass{"decompose", decompose},
       kDeadCode,
       Pass{"fold_constants", fold_constants},
       
-      kViews,
+      Pass{"merge_gradient_sums", merge_gradient_sums},
+kViews,
       kCommon,
       kDeadCode,
   };

@@ -140,8 +140,8 @@ class Lowerer {
 
   View view_with_strides(const Value* value, const Sizes& strides) {
     std::optional<View> view = find_view(value);
-    if (!view || !same_strides(view->sizes, view->strides, strides)) return copy_of(value, strides);
-    view->strides = strides;
+    if (!view || !same_strides(view->sizes, view->strides, strides)) return writable_copy(value, strides);
+view->strides = strides;
     return *view;
   }
 

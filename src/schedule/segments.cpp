@@ -34,7 +34,7 @@ class Segmenter {
     std::vector<Segment> segments;
     for (int end = static_cast<int>(program_.steps.size()); end > 0;) {
       int begin = end;
-      for (int64_t held = 0; begin > 0 && held < kMuchMemory && fits(begin - 1, end);) held += bytes_held(--begin, end);
+      for (int64_t held = 0; begin > 0 && held < 4 * kMuchMemory && fits(begin - 1, end);) held += bytes_held(--begin, end);
       if (end - begin >= static_cast<int>(kFewestSteps)) segments.push_back(describe(begin, end));
       end = std::min(begin, end - 1);
     }
@@ -47,8 +47,8 @@ class Segmenter {
     const Step& step = program_.steps[position];
     if (step.device == "cpu" || step.device != program_.steps[end - 1].device) return false;
     if (const auto* call = std::get_if<DispatcherCall>(&step.action)) {
-      // A library allocates its own results, which would then lie in the graph's pool.
-      const auto outlives = [&](int result) { return last_use_[result] >= end; };
+      // A library allocates its own results. One that outlives the graph must be copied out of its pool.
+      const auto outlives = [&](int result) { return last_use_[result] >= end && bytes_of(program_.buffers[result]) > kMuchMemory / 8; };
       if (call->has_effects || !call->bodies.empty() || !call->fallback_reason.empty() || std::ranges::any_of(call->results, outlives)) return false;
     }
     return std::ranges::all_of(buffers_of(step), [&](int id) {

@@ -17,8 +17,8 @@ import firesteel
 from firesteel._stats import recording
 from oracle import assert_same, assert_same_gradients
 
-# Their results are unspecified, their samples are sparse, or they bypass the dispatcher.
-UNCOMPARABLE = ("empty", "new_empty", "resize_", "sparse.", "jiterator")
+# Their results are unspecified (as for a zero divisor on CUDA), their samples are sparse, or they bypass the dispatcher.
+UNCOMPARABLE = ("empty", "new_empty", "resize_", "sparse.", "jiterator", "__rmod__")
 # The database seeds random ops from Python, which would happen while tracing and not while running.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 

@@ -118,3 +118,6 @@ class Checked:
 
     def steps(self, *kinds):
         return [step for graph in self.graphs for step in graph.steps if not kinds or step.kind in kinds]
+
+    def guards(self):
+        return [graph.variant.guards() for graph in self.graphs]

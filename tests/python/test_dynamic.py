@@ -21,21 +21,21 @@ def test_one_program_serves_many_sizes(checked):
     weight = torch.randn(24, 32) / 5
     for batch, length in [(2, 9), (3, 20), (5, 33), (2, 100), (7, 8)]:
         run(torch.randn(batch, length, 24), weight)
-    assert len(run.graphs) == 2
+    assert len(run.graphs) == 2, run.guards()
 
 
 def test_images_of_any_size(checked):
     run = checked(lambda x, w: F.max_pool2d(F.conv2d(x, w, padding=1).relu(), 2).mean((2, 3)), dynamic=True)
     for shape in [(2, 3, 16, 18), (4, 3, 9, 33), (2, 3, 40, 7)]:
         run(torch.randn(shape), torch.randn(8, 3, 3, 3))
-    assert len(run.graphs) == 1
+    assert len(run.graphs) == 1, run.guards()
 
 
 def test_integer_arguments(checked):
     run = checked(lambda x, n: (x[:n] * n, torch.arange(n, device=x.device) // 3), dynamic=True)
     for n in (2, 5, 9, 3):
         run(torch.randn(12), n)
-    assert len(run.graphs) == 1
+    assert len(run.graphs) == 1, run.guards()
 
 
 def test_a_size_on_the_other_side_of_a_branch_gets_a_variant(checked):
@@ -55,7 +55,7 @@ def test_floats_that_keep_changing_get_one_program(checked):
     run = checked(lambda x, rate: (x * (1 - rate**2) - rate, x.long() / rate), dynamic=True)
     for rate in (0.1, 0.2, 0.3, 0.4, 0.5):
         run(torch.rand(3, 6), rate)
-    assert len(run.graphs) == 2
+    assert len(run.graphs) == 2, run.guards()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_ops_leave_sizes_open(checked, fn, fallbacks):
     run = checked(fn, fallbacks=fallbacks, dynamic=None, dynamic_dims=(0, 2, 3))
     for shape in [(2, 3, 8, 10), (4, 3, 9, 31), (5, 3, 20, 7)]:
         run(torch.randn(shape))
-    assert len(run.graphs) == 1
+    assert len(run.graphs) == 1, run.guards()
 
 
 def test_mark_unbacked(device):

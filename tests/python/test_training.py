@@ -57,7 +57,7 @@ def test_language_models(checked, name):
     model.loss_type = "ForCausalLM"
     for shape in [(2, 21), (3, 9), (5, 12)]:
         run(model, torch.randint(99, shape))
-    assert len(run.graphs) == 2
+    assert len(run.graphs) == 2, run.guards()
 
 
 def test_a_convolutional_model_updates_its_statistics(check):
@@ -88,7 +88,7 @@ def test_a_mixture_of_experts(checked):
     run, model = checked(lambda model, x, favour: model(x, favour)), Experts()
     for favour in FAVOURS:
         run(model, leaf(50, 32), torch.tensor(favour))
-    assert len(run.graphs) == 1
+    assert len(run.graphs) == 1, run.guards()
 
 
 def test_outputs_that_are_views_or_detached(check):

@@ -84,7 +84,7 @@ std::string Compiler::identity() const {
   int major = 0;
   int minor = 0;
   nvrtc().version(&major, &minor);
-  return concat("cuda sm_", architecture_, ", NVRTC ", major, '.', minor, getenv("FS_TAG") ? getenv("FS_TAG") : "");
+  return concat("cuda sm_", architecture_, ", NVRTC ", major, '.', minor);
 }
 
 std::string Compiler::compile(std::span<const NamedKernel> kernels) const {
@@ -117,14 +117,15 @@ std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named, std
   kernel->scratch_bytes = plan.scratch_bytes;
   kernel->sizes = emit_kernel(named.name, *named.kernel, plan).sizes;
   if (plan.has_prelude) {
+    constexpr int kMostResident = 4;  // which leaves room for the next kernel to start
     int resident = 0;
     succeed(driver().resident_blocks(&resident, kernel->function, plan.threads, 0));
-    kernel->most_blocks = std::clamp(resident, 1, getenv("FS_RES") ? atoi(getenv("FS_RES")) : 4) * processors_;
+    kernel->most_blocks = std::clamp(resident, 1, kMostResident) * processors_;
   }
   // Before CUDA 12.3, a graph could not hold kernels that overlap.
   int version = 0;
   succeed(driver().version(&version));
-  kernel->can_overlap = nearest_architecture(architecture_) >= 90 && version >= 12030 && !getenv("FS_NOPDL");
+  kernel->can_overlap = nearest_architecture(architecture_) >= 90 && version >= 12030 ;
 
   // A CUDA graph of the user's may still launch it after its program is gone, so it stays for good.
   static std::mutex mutex;

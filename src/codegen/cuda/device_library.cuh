@@ -28,18 +28,26 @@ INLINE float from_f16(u16 x) {
   return y;
 }
 
+// The conversion of a pair is several times as fast as that of one number.
 INLINE u16 to_f16(float x) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+  return pair;
+#else
   u16 y;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
   return y;
+#endif
 }
 #endif
 
 INLINE u16 to_bf16(float x) {
 #if __CUDA_ARCH__ >= 800
-  u16 y;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
-  return y;
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  __builtin_assume((pair & 0xFFFF) == 0);
+  return pair >> 16;
 #else
   const u32 bits = bits_as<u32>(x);
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;

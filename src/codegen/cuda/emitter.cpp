@@ -1,7 +1,7 @@
 #include "codegen/cuda/emitter.h"
 
 #include <algorithm>
-#include <cstdlib>
+
 
 namespace firesteel::cuda {
 namespace {
@@ -144,9 +144,9 @@ class KernelEmitter {
     return found;
   }
 
-  /// Memory would be idle while the previous kernel ends. More than this is evicted before it is used.
+  /// Memory would be idle while the previous kernel ends. Beyond a few megabytes it was measured to cost time.
   bool is_worth_prefetching() const {
-    const int64_t kMostBytes = int64_t{getenv("FS_PF") ? atoi(getenv("FS_PF")) : 9} << 20;
+    constexpr int64_t kMostBytes = int64_t{4} << 20;
     int64_t bytes = 0;
     for (const NestPlan& nest : plan_.main_nests()) {
       for (const Weights& weights : weights_of(nest))

@@ -82,6 +82,17 @@ Results attention_on_cuda(Call& call, Positions at) {
   return results;
 }
 
+/// Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA graph.
+Results gradient_on_cuda(Call& call) {
+  if (call.node().ordered) return call.by_library();
+  Node stateless{.args = call.args_in_eager_layout()};
+  stateless.replace_operands([&](Value* operand) {
+    const TensorType& type = operand->type;
+    return type.device == kOpaqueDevice ? call.emit(Primitive::Empty, {}, type.dtype, type.sizes).value : operand;
+  });
+  return call.call_library(call.node().op, std::move(stateless.args), types_of(call.node().results));
+}
+
 Sizes flash_strides(Call& call, const Sizes& sizes) {
   return sizes.size() == 4 ? strides::preserved(call, sizes) : dense_strides(sizes, {0, 2, 1});
 }
@@ -143,7 +154,7 @@ void define_attention(OpTable& table) {
   table.define({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention_on_cpu, flash_strides);
   table.define_library({"_scaled_dot_product_flash_attention_for_cpu_backward"}, flash_gradient_on_cpu);
   const auto on_cuda = [&](std::string_view kernel, Positions at) {
-    table.define_library({concat("_scaled_dot_product_", kernel, "_attention_backward")});
+    table.define_library({concat("_scaled_dot_product_", kernel, "_attention_backward")}, gradient_on_cuda);
     table.define_library({concat("_scaled_dot_product_", kernel, "_attention")},
                          [at](Call& call) { return attention_on_cuda(call, at); });
   };

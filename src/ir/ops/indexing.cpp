@@ -258,9 +258,6 @@ Tensor select_along(Tensor x, int dim, Tensor index) {
 }
 
 void define_indexing(OpTable& table) {
-  // These find out a size, which the program then waits for.
-  table.define_library({"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive", "repeat_interleave.Tensor", "bincount"});
-  table.define_library({"_local_scalar_dense"});
   define_reads(table);
   define_writes(table);
 }

@@ -79,6 +79,10 @@ void OpTable::define_library(Names names, Decomposition decompose) {
   add(names, {.decompose = std::move(decompose), .is_library = true});
 }
 
+void OpTable::define_sized(std::string_view name, TypeRule types) {
+  add({name}, {.decompose = &Call::by_library, .is_library = true, .types = std::move(types)});
+}
+
 void OpTable::define_random(Names names, Decomposition decompose, StrideRule strides) {
   add(names, {.decompose = std::move(decompose), .strides = std::move(strides), .is_random = true});
 }
@@ -93,7 +97,7 @@ const OpTable& op_table() {
     OpTable table;
     for (const auto define :
          {define_arithmetic, define_activations, define_views, define_creation, define_random, define_movement,
-          define_indexing, define_reductions, define_normalization, define_pooling, define_resampling,
+          define_indexing, define_data_dependent, define_reductions, define_normalization, define_pooling, define_resampling,
           define_matmul, define_convolution, define_attention, define_pointwise_gradients, define_normalization_gradients, define_movement_gradients}) {
       define(table);
     }
@@ -123,11 +127,12 @@ Value* append_op(Builder& builder, std::string op, Attributes args) {
 std::vector<TensorType> infer_types(const Node& node, const std::string& device, DType default_float,
                                     Assumptions& assume) {
   const OpDef* definition = op_table().find(node.op);
-  require(definition != nullptr && !definition->is_library, "it has no lowering");
+  require(definition != nullptr && (!definition->is_library || definition->types), "it has no lowering");
   Graph scratch;
   scratch.default_float = default_float;
   const auto as_input = [&](Value* operand) { return scratch.add_input(operand->type); };
   Call call(Builder(scratch, assume, {}, device), node, {}, as_input);
+  if (definition->types) return definition->types(call);
   std::vector<TensorType> types;
   if (definition->view) {
     for (Layout& view : definition->view(call, call.type(0)))

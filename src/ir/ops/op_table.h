@@ -24,12 +24,15 @@ using StrideRule = std::function<Sizes(Call&, const Sizes&)>;
 /// The layouts of a view op's results, in the storage of its first argument.
 using ViewRule = std::function<std::vector<Layout>(Call&, Layout)>;
 
+using TypeRule = std::function<std::vector<TensorType>(Call&)>;
+
 struct OpDef {
   Decomposition decompose;
   StrideRule strides;
   ViewRule view;
-  /// PyTorch has a tuned kernel for it, and its fake tensors give the result types.
+  /// PyTorch has a tuned kernel for it. Without `types`, its fake tensors give the result types.
   bool is_library = false;
+  TypeRule types;
   /// It takes a seed and its own number after the schema's arguments.
   bool is_random = false;
 };
@@ -57,6 +60,7 @@ class OpTable {
   void define_view(Names names, ViewRule rule, Decomposition decompose = nullptr);
 
   void define_library(Names names, Decomposition decompose = &Call::by_library);
+  void define_sized(std::string_view name, TypeRule types);
   void define_random(Names names, Decomposition decompose, StrideRule strides = strides::contiguous);
   const OpDef* find(const std::string& op) const;
   const std::unordered_map<std::string, OpDef>& all() const { return ops_; }
@@ -92,6 +96,7 @@ void define_creation(OpTable& table);
 void define_random(OpTable& table);
 void define_movement(OpTable& table);
 void define_indexing(OpTable& table);
+void define_data_dependent(OpTable& table);
 void define_reductions(OpTable& table);
 void define_normalization(OpTable& table);
 void define_pooling(OpTable& table);

@@ -154,6 +154,12 @@ void bind_compiled_graph(py::module_& module) {
              if (self.backward()) listings += py::cast(self.backward()->executable().listings());
              return listings;
            })
+      .def("guards",
+           [](const Variant& self) {
+             std::vector<std::string> texts;
+             for (const Expr& guard : self.guards()) texts.push_back(concat(guard));
+             return texts;
+           })
       .def("training", [](const Variant& self) { return self.backward() ? std::optional(self.backward()->training()) : std::nullopt; })
       .def("set_rerun", &set_rerun)
       .def("times", [](const Variant& self) {

@@ -94,21 +94,22 @@ TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", retur
 }
 const c10::DimVector sizes = values(type.sizes);
     const c10::DimVector strides = values(type.strides);
-    if (!result.defined() || (result.numel() == 0 && value(type.numel()) == 0))
-      return allocate(buffer);
+    // A CUDA graph's results exist before it runs.
+  const bool has_place = tensors_[buffer].defined();
+  if (!result.defined() || (result.numel() == 0 && value(type.numel()) == 0)) return has_place ? void() : allocate(buffer);
     TORCH_CHECK(
         result.sizes() == c10::IntArrayRef(sizes) && result.scalar_type() == to_scalar_type(type.dtype),
         call.op, " returned ", result.scalar_type(), result.sizes(), ", but its fake implementation ",
         to_scalar_type(type.dtype), c10::IntArrayRef(sizes));
-    const bool usable = result.use_count() == 1 && result.storage().use_count() == 1 && !result.is_conj() && !result.is_neg() &&
+    const bool usable = !has_place && result.use_count() == 1 && result.storage().use_count() == 1 && !result.is_conj() && !result.is_neg() &&
                       result.device() == executable_.device_of(buffer) && is_aligned(result) && has_strides(result, strides);
   if (usable) {
       if (result.strides() != c10::IntArrayRef(strides))
         result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
       return hold(buffer, std::move(result));
     }
-    allocate(buffer);
-    copy_once(tensors_[buffer], result);
+    if (!has_place) allocate(buffer);
+copy_once(tensors_[buffer], result);
 }
 
 }  // namespace firesteel

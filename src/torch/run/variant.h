@@ -26,6 +26,7 @@ class Variant {
   std::vector<Returned> run(Arguments args, std::span<int64_t> sizes) const;
 
   const Executable* executable() const { return executable_.get(); }
+  const Sizes& guards() const { return signature_.guards; }
   const std::vector<StageTime>& times() const { return times_; }
   const std::shared_ptr<Backward>& backward() const { return backward_; }
 

@@ -61,15 +61,6 @@ void settle_convolution_layout(const std::vector<IValue>& args, TensorType& resu
       static_cast<MemoryFormat>(at::native::_determine_backend_memory_format(input, weight, backend)));
 }
 
-/// Eager leaves the dimension that `unique` goes along outermost, which its fake form does not know.
-void settle_unique_layout(const OpFacts& facts, const std::vector<IValue>& args, TensorType& result) {
-  const IValue& dim = args[facts.name == "aten::unique_dim" ? 1 : 3];
-  if (dim.isNone() || result.rank() == 0) return;
-  Dims order = order_with_last(result.rank(), {Call::wrap_dim(dim.toInt(), result.rank())});
-  std::ranges::rotate(order, order.end() - 1);
-  result.strides = dense_strides(result.sizes, order);
-}
-
 /// Packs tensors, in order, as the schema returns them. At most one result is a list.
 std::vector<IValue> pack_results(const c10::FunctionSchema& schema, const std::vector<IValue>& args,
                                  std::span<const IValue> tensors) {
@@ -187,7 +178,7 @@ Value* Recorder::seed_on(const std::string& device) {
 }
 
 std::optional<std::vector<TensorType>> Recorder::infer(const OpFacts& facts, Node& node) {
-  if (facts.definition && facts.definition->is_library) return std::nullopt;
+  if (facts.definition && facts.definition->is_library && !facts.definition->types) return std::nullopt;
   const size_t given = node.args.size();
   try {
     const std::string device = device_of(facts, node);
@@ -400,6 +391,7 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
     });
   }
 
+  const int first_new = static_cast<int>(assume_.symbols().size());
   std::vector<Inferred> returned;
   std::optional<std::vector<TensorType>> types = infer(facts, node);
   if (types) {
@@ -407,15 +399,12 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
     returned.resize(types->size() - targets.size(), TensorType());
   } else {
     types.emplace();
-    const int first_new = static_cast<int>(assume_.symbols().size());
+    
     if (!std::ranges::all_of(op.schema().returns(), is_written)) returned = context_.infer_elsewhere(op, args);
-    for (int symbol = first_new; symbol < std::ssize(assume_.symbols()); ++symbol) node.binds.push_back(symbol);
-    node.ordered |= !node.binds.empty();
     for (const Inferred& result : returned) {
       if (const auto* type = std::get_if<TensorType>(&result)) types->push_back(*type);
       if (std::holds_alternative<std::monostate>(result)) types->push_back({{}, DType::U8, std::string(kOpaqueDevice)});
     }
-    if (facts.name == "aten::unique_dim" || facts.name == "aten::unique_consecutive") settle_unique_layout(facts, args, types->front());
     for (const TraceTensor* target : targets) {
       // The op works on copies, so it would not see that two of its arguments are one.
       for (const IValue& arg : args) {
@@ -433,7 +422,11 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
     }
   }
 
-  std::span<Value* const> values = memory_.append(std::move(node), *std::move(types))->results;
+  for (int symbol = first_new; symbol < std::ssize(assume_.symbols()); ++symbol) {
+    if (std::ranges::count(assume_.late().rules, symbol, &SizeRule::symbol) == 0) node.binds.push_back(symbol);
+  }
+    node.ordered |= !node.binds.empty();
+    std::span<Value* const> values = memory_.append(std::move(node), *std::move(types))->results;
   Values results;
   for (const Inferred& result : returned) {
     if (const auto* integer = std::get_if<c10::SymInt>(&result)) {
