@@ -25,12 +25,17 @@ include(cmake/LLVM.cmake)
 find_package(Threads REQUIRED)
 find_package(Boost REQUIRED CONFIG)
 
-# Everything that does not need PyTorch.
+# The graph and its passes, which a user's own pass links too.
+file(GLOB_RECURSE ir_sources CONFIGURE_DEPENDS src/symbolic/*.cpp src/ir/*.cpp src/passes/*.cpp)
+add_library(firesteel_ir STATIC ${ir_sources})
+target_include_directories(firesteel_ir PUBLIC src)
+target_link_libraries(firesteel_ir PRIVATE Boost::headers)
+
+# Everything else that does not need PyTorch.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/src/torch/|/microkernels\\.cpp$")
+list(FILTER core_sources EXCLUDE REGEX "/src/(torch|symbolic|ir|passes)/|/microkernels\\.cpp$")
 add_library(firesteel_core STATIC ${core_sources})
-target_include_directories(firesteel_core PUBLIC src)
-target_link_libraries(firesteel_core PRIVATE firesteel_llvm Boost::headers PUBLIC Threads::Threads)
+target_link_libraries(firesteel_core PRIVATE firesteel_llvm PUBLIC firesteel_ir Threads::Threads)
 
 # NVRTC compiles the device library at run time, so it is built in as text.
 set(device_library "${CMAKE_SOURCE_DIR}/src/codegen/cuda/device_library.cuh")
@@ -65,6 +70,7 @@ if(FIRESTEEL_PYTHON)
   file(GENERATE OUTPUT firesteel/torch_version.txt CONTENT "${TORCH_VERSION}")
   install(TARGETS _core DESTINATION firesteel)
   install(FILES "${CMAKE_BINARY_DIR}/firesteel/torch_version.txt" DESTINATION firesteel)
+  include(cmake/PassPackage.cmake)
 endif()
 
 if(FIRESTEEL_TESTS)

@@ -4,10 +4,12 @@ from firesteel._torch_version import require_built_torch
 
 require_built_torch()
 
+from firesteel._apply import apply
 from firesteel._backend import backend
 from firesteel._core import CompileError
 from firesteel._explain import Explanation, explain
+from firesteel._replace import replace
 from firesteel._stats import stats
 from firesteel._tracing import UntracedGraphWarning
 
-__all__ = ["CompileError", "Explanation", "UntracedGraphWarning", "backend", "explain", "stats"]
+__all__ = ["CompileError", "Explanation", "UntracedGraphWarning", "apply", "backend", "explain", "replace", "stats"]

@@ -1,5 +1,6 @@
 """A readable account of how a function is compiled."""
 
+import inspect
 import os
 import textwrap
 from collections import Counter
@@ -48,6 +49,10 @@ def describe_graph(number: int, graph: Compilation, loops: bool) -> Iterator[str
         for (title, body), count in alike.items():
             yield f"    {title}" + (f"  ({count} times)" if count > 1 else "")
             yield from body.splitlines()
+    for name, count in graph.matches.items():
+        yield f"  The pass {name} made {count} rewrites"
+    for name, misses in graph.near_misses.items():
+        yield from (f"  The pass {name} nearly matched, but {why}" for why in misses)
     if graph.variant and graph.variant.guards():
         yield "  Assumes " + ", ".join(graph.variant.guards())
     yield f"  Compiled in {sum(graph.seconds.values()) * 1e3:.1f} ms"
@@ -74,12 +79,25 @@ class Explanation:
         return self.text()
 
 
+def settings_of(fn: Callable[..., Any]) -> dict[str, Any]:
+    """The mode and options that `fn` was compiled with, if it was."""
+    context = getattr(fn, "dynamo_ctx", None)
+    if context is None and hasattr(fn, "_torchdynamo_orig_callable"):
+        context = inspect.getclosurevars(fn).nonlocals.get("self")
+    inner: Any = getattr(context, "callback", None)
+    while hasattr(inner, "_torchdynamo_orig_backend"):
+        inner = inner._torchdynamo_orig_backend
+    return dict(inner.kwargs) if getattr(inner, "compiler_fn", None) is backend else {}
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Compiles `fn` afresh, calls it once with these arguments, and reports what was built."""
 
+    settings = settings_of(fn)
+
     # To Dynamo a new function is a new backend, for which it has compiled nothing yet.
     def fresh_backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        return backend(graph, example_inputs)
+        return backend(graph, example_inputs, **settings)
 
     fn = getattr(fn, "_orig_mod", None) or getattr(fn, "_torchdynamo_orig_callable", fn)
     with recording() as graphs:

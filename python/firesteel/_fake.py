@@ -19,8 +19,7 @@ LARGEST_SIZE = 2**48
 class SizeBridge:
     """Gives each of our symbolic sizes a symbol of PyTorch's, and brings results and guards back."""
 
-    def __init__(self, new_size: NewSize) -> None:
-        self.new_size = new_size
+    def __init__(self) -> None:
         self.shapes = ShapeEnv()
         self.theirs: dict[str, Integer] = {}
         self.ours: dict[Any, torch.SymInt] = {}
@@ -44,13 +43,13 @@ class SizeBridge:
     def bring_back(self, size: Integer) -> Integer:
         return size if isinstance(size, int) else self.evaluate(size.node.expr)
 
-    def adopt_new_sizes(self, sizes: list[Integer]) -> None:
+    def adopt_new_sizes(self, sizes: list[Integer], new_size: NewSize) -> None:
         """The program learns a new size by looking at a result, so it must be one of a result's sizes."""
         for size in sizes:
             symbol = None if isinstance(size, int) else size.node.expr
             if symbol is not None and symbol.is_Symbol and symbol not in self.ours:
                 bounds = self.shapes.var_to_range[symbol]
-                self.ours[symbol] = self.new_size(int(max(bounds.lower, 0)), int(min(bounds.upper, LARGEST_SIZE)))
+                self.ours[symbol] = new_size(int(max(bounds.lower, 0)), int(min(bounds.upper, LARGEST_SIZE)))
                 self.found_sizes = True
 
     def bring_back_guards(self) -> None:
@@ -58,6 +57,11 @@ class SizeBridge:
             holds = not free_unbacked_symbols(guard.expr) and self.evaluate(guard.expr)
             if not holds and not (isinstance(holds, torch.SymBool) and holds.node.expect_true("", 0)):
                 raise NotImplementedError(f"its result type holds only if {guard.expr}")
+
+
+def find_op(name: str, overload: str) -> Any:
+    namespace, packet = name.split("::")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def key_of(value: Any) -> Any:
@@ -78,8 +82,8 @@ class FakeInference:
         key = (name, overload, key_of(values))
         if key in self.answers:
             return self.answers[key]
-        sizes = SizeBridge(new_size)
-        answer = [describe(name, result, sizes) for result in run_fake(name, overload, values, sizes)]
+        sizes = SizeBridge()
+        answer = [describe(name, result, sizes, new_size) for result in run_fake(name, overload, values, sizes)]
         sizes.bring_back_guards()
         if not sizes.found_sizes:
             self.answers[key] = answer
@@ -88,8 +92,7 @@ class FakeInference:
 
 def run_fake(name: str, overload: str, values: list[Any], sizes: SizeBridge) -> list[Any]:
     """What the op returns anew, as a flat list."""
-    namespace, packet = name.split("::")
-    op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    op = find_op(name, overload)
 
     def fake(value: Any) -> Any:
         if isinstance(value, list):
@@ -115,7 +118,7 @@ def run_fake(name: str, overload: str, values: list[Any], sizes: SizeBridge) -> 
     return fresh
 
 
-def describe(name: str, result: Any, sizes: SizeBridge) -> Described:
+def describe(name: str, result: Any, sizes: SizeBridge, new_size: NewSize) -> Described:
     if result is None:
         return None
     # An attention kernel hands its backward the longest lengths. Any other integer may come from data.
@@ -123,6 +126,6 @@ def describe(name: str, result: Any, sizes: SizeBridge) -> Described:
         return sizes.bring_back(result)
     if not isinstance(result, torch.Tensor) or result.layout != torch.strided:
         raise NotImplementedError(f"{name} returns something other than dense tensors")
-    sizes.adopt_new_sizes(list(result.shape))
+    sizes.adopt_new_sizes(list(result.shape), new_size)
     shape, strides = (list(map(sizes.bring_back, part)) for part in (result.shape, result.stride()))
     return shape, strides, result.dtype, str(result.device)

@@ -32,9 +32,11 @@ class Interpreter:
         self.trace = trace
         self.node: Node | None = None
         self.checkpoints = 0
+        self.values: dict[Node, Any] = {}
 
     def run(self, graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        values = dict(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        values = self.values
+        values.update(zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in graph.graph.nodes:
             if node.op == "placeholder":
                 continue

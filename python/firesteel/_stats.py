@@ -39,6 +39,8 @@ class Compilation:
     variant: _core.Variant | None = None
     untraced: str | None = None
     """Why the graph runs uncompiled, if it does."""
+    matches: dict[str, int] = field(default_factory=dict)
+    near_misses: dict[str, list[str]] = field(default_factory=dict)
 
 
 _lock = threading.Lock()
@@ -71,14 +73,16 @@ def recording() -> Iterator[list[Compilation]]:
         _listener.reset(token)
 
 
-def record_program(variant: _core.Variant, trace_seconds: float) -> None:
+def record_program(variant: _core.Variant, seconds: dict[str, float], matches: dict[str, int], near_misses: dict[str, list[str]]) -> None:
     steps = [Step(*step) for step in variant.steps()]
     steps += [Step(*step, is_backward=True) for step in variant.backward_steps()]
-    _record(Compilation({"trace": trace_seconds, **variant.times()}, steps, variant))
+    for stage, taken in variant.times().items():
+        seconds[stage] = seconds.get(stage, 0) + taken
+    _record(Compilation(seconds, steps, variant, matches=dict(matches), near_misses=near_misses))
 
 
-def record_untraced(why: str, trace_seconds: float) -> None:
-    _record(Compilation({"trace": trace_seconds}, untraced=why))
+def record_untraced(why: str, seconds: dict[str, float]) -> None:
+    _record(Compilation(seconds, untraced=why))
 
 
 def _record(compilation: Compilation) -> None:
@@ -89,6 +93,8 @@ def _record(compilation: Compilation) -> None:
         else:
             _totals["graphs"] += 1
             _totals["kernels_compiled"] += compilation.variant.kernels_compiled()
+        for name, count in compilation.matches.items():
+            _totals["matches"][name] = _totals["matches"].get(name, 0) + count
         for step in compilation.steps:
             if step.kind == "fallback":
                 _totals["fallbacks"][step.name] = _totals["fallbacks"].get(step.name, 0) + 1

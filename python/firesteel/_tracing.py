@@ -16,6 +16,8 @@ from firesteel import _core, _cuda, _stats
 from firesteel._fake import FakeInference
 from firesteel._interpreter import Interpreter
 from firesteel._options import Options
+from firesteel._pass_runner import PassRunner
+from firesteel._pre_grad import run_pre_grad
 from firesteel._second_order import Rerun
 
 Dynamism = list[tuple[str, int, bool] | None]
@@ -69,7 +71,7 @@ def autograd_on_this_thread() -> Iterator[None]:
 
 @dataclass
 class Attempt:
-    trace: _core.Trace
+    interpreter: Interpreter
     completion: Completion | None = None
     problem: str | None = None
 
@@ -91,6 +93,28 @@ def completion_for(outputs: Sequence[Any], grad_mode: bool | None) -> Completion
     return complete
 
 
+def trace_graph(
+    graph: GraphModule, args: tuple[Any, ...], dynamism: list[Dynamism], changing: list[int], overlaps: list[_core.Overlap]
+) -> Attempt:
+    trace = _core.Trace(args, dynamism, overlaps, changing, FakeInference())
+    interpreter = Interpreter(trace)
+    grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
+    try:
+        inputs = trace.inputs()
+        with state_restored(), autograd_on_this_thread(), trace:
+            outputs = interpreter.run(graph, inputs)
+            if ambient_state() != ambient:
+                return Attempt(interpreter, problem="it leaves autocast or determinism switched")
+            new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
+        if (found := trace.overlaps_found()) != overlaps:
+            return trace_graph(graph, args, [], changing, found)
+        with autograd_on_this_thread():
+            trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
+    except Exception as error:  # if the program itself is at fault, running it raises that again
+        return Attempt(interpreter, problem=interpreter.describe(error))
+    return Attempt(interpreter, completion_for(outputs, new_grad_mode))
+
+
 class VariantBuilder:
     def __init__(self, graph: GraphModule, options: Options) -> None:
         self.graph = graph
@@ -101,24 +125,36 @@ class VariantBuilder:
         self.first_floats: dict[int, float] = {}
         self.changing_floats: set[int] = set()
 
-    def __call__(self, args: tuple[Any, ...]) -> tuple[_core.Variant, Completion | None]:
+    def __call__(self, args: tuple[Any, ...]) -> tuple[_core.Variant, Callable[..., Any] | None]:
+        """Gives a variant, and what completes its outputs, or runs in its place if it is untraced."""
+        changing, runner = self.changing_elements(args), PassRunner(self.options)
+
+        def survey(graph: GraphModule) -> Interpreter | None:
+            with torch.no_grad():
+                attempt = trace_graph(graph, args, self.dynamism, changing, [])
+            return None if attempt.problem else attempt.interpreter
+
+        graph = run_pre_grad(self.graph, args, runner, survey)
         began = time.perf_counter()
-        changing = self.changing_elements(args)
-        attempt = self.trace(args, self.dynamism, changing, [])
+        attempt = trace_graph(graph, args, self.dynamism, changing, [])
         if attempt.problem and (changing or any(map(any, self.dynamism))):
             # Some code takes only concrete numbers. If that is not the trouble, keep the wider signature.
-            concrete = self.trace(args, [], [], [])
+            concrete = trace_graph(graph, args, [], [], [])
             attempt = attempt if concrete.problem else concrete
-        traced = time.perf_counter()
-        settings = _core.Settings(cuda_graphs=self.options.cuda_graphs and _cuda.allocator_suits_graphs())
-        variant = attempt.trace.variant(None if attempt.problem else settings)
-        if attempt.problem is None:
-            if training := variant.training():
-                variant.set_rerun(Rerun(self.graph, args, training, functools.partial(compile_graph, options=self.options)))
-            _stats.record_program(variant, traced - began)
-        else:
-            _stats.record_untraced(attempt.problem, traced - began)
+        trace, seconds = attempt.interpreter.trace, {"trace": time.perf_counter() - began}
+        if attempt.problem:
+            _stats.record_untraced(attempt.problem, seconds)
             self.warn(attempt.problem)
+            return trace.untraced(), graph
+
+        if self.options.check_passes:
+            runner.real_inputs = trace.real_inputs()
+        uses_graphs = self.options.cuda_graphs and _cuda.allocator_suits_graphs()
+        variant = trace.compile(_core.Settings(uses_graphs, list(self.options.disabled_passes)), runner)
+        if training := variant.training():
+            plain = Options(cuda_graphs=self.options.cuda_graphs)
+            variant.set_rerun(Rerun(graph, args, training, functools.partial(compile_graph, options=plain)))
+        _stats.record_program(variant, seconds | runner.seconds, +runner.matches, runner.near_misses)
         return variant, attempt.completion
 
     def changing_elements(self, args: tuple[Any, ...]) -> list[int]:
@@ -132,27 +168,6 @@ class VariantBuilder:
             elif self.first_floats.setdefault(position, arg.item()) != arg.item():
                 self.changing_floats.add(position)
         return [*integers, *self.changing_floats]
-
-    def trace(
-        self, args: tuple[Any, ...], dynamism: list[Dynamism], changing: list[int], overlaps: list[_core.Overlap]
-    ) -> Attempt:
-        trace = _core.Trace(args, dynamism, overlaps, changing, FakeInference())
-        interpreter = Interpreter(trace)
-        grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
-        try:
-            inputs = trace.inputs()
-            with state_restored(), autograd_on_this_thread(), trace:
-                outputs = interpreter.run(self.graph, inputs)
-                if ambient_state() != ambient:
-                    return Attempt(trace, problem="it leaves autocast or determinism switched")
-                new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
-            if (found := trace.overlaps_found()) != overlaps:
-                return self.trace(args, [], changing, found)
-            with autograd_on_this_thread():
-                trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
-        except Exception as error:  # if the program itself is at fault, running it raises that again
-            return Attempt(trace, problem=interpreter.describe(error))
-        return Attempt(trace, completion_for(outputs, new_grad_mode))
 
     def warn(self, problem: str) -> None:
         if not self.has_warned:

@@ -130,4 +130,8 @@ Tensor scatter(Combiner combiner, Tensor base, Tensor updates, const Sizes& inde
                const Tensors& index_tensors = {});
 Tensor restride(Tensor x, const Sizes& strides);
 
+/// `value`, with the strides that the users of `old` were traced with. Throws CompileError if it
+/// differs in more than those.
+Value* standing_for(Builder& builder, Value* value, const Value& old);
+
 }  // namespace firesteel

@@ -76,6 +76,10 @@ Node* Graph::append(Node node, std::vector<TensorType> result_types) {
   return added;
 }
 
+bool can_stand_for(const TensorType& a, const TensorType& b) {
+  return a.dtype == b.dtype && a.device == b.device && may_be_equal(a.sizes, b.sizes);
+}
+
 std::vector<TensorType> types_of(std::span<Value* const> values) {
   std::vector<TensorType> types;
   for (const Value* value : values) types.push_back(value->type);

@@ -143,6 +143,8 @@ class Graph {
 std::string describe(const Origin& origin);
 std::string describe(const Node& node);
 
+/// Whether they differ at most in layout.
+bool can_stand_for(const TensorType& a, const TensorType& b);
 std::vector<TensorType> types_of(std::span<Value* const> values);
 /// How many nodes and outputs take each value, by its id.
 std::vector<int> count_uses(const Graph& graph);

@@ -158,6 +158,15 @@ void verify_node(const Node& node, const std::unordered_set<const Value*>& defin
 
 }  // namespace
 
+void verify_outputs(std::span<const Output> before, std::span<const Output> after) {
+  ensure(before.size() == after.size(), "the graph has ", after.size(), " outputs, and had ", before.size());
+  for (size_t k = 0; k < before.size(); ++k) {
+    const Value& value = *after[k].value;
+    if (!can_stand_for(value.type, before[k].value->type))
+      fail("output ", k, value.producer ? ", the result of " + describe(*value.producer) + "," : "", " is ", value.type, ", and was ", before[k].value->type);
+  }
+}
+
 void verify(const Graph& graph) {
   std::unordered_set<const Value*> defined(graph.inputs.begin(), graph.inputs.end(), graph.value_count());
   for (const auto& node : graph.nodes) {

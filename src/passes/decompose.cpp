@@ -10,8 +10,7 @@ void verify_results(const Node& node, const Tensors& results) {
          node.results.size());
   for (size_t k = 0; k < results.size(); ++k) {
     const TensorType& declared = node.results[k]->type;
-    ensure(results[k].dtype() == declared.dtype &&
-               may_be_equal(results[k].sizes(), declared.sizes),
+    ensure(can_stand_for(results[k].value->type, declared),
            "its result is ", results[k].value->type, ", not ", declared);
   }
 }

@@ -13,11 +13,6 @@ namespace {
 
 bool is_forward(const Value* value) { return value->producer == nullptr || !value->producer->origin.is_backward; }
 
-bool is_view(const Node& node) {
-  const OpDef* definition = op_table().find(node.op);
-  return definition != nullptr && definition->view;
-}
-
 /// Whole, a log-softmax would have to be saved. In steps, its input and two numbers a row suffice.
 void split_log_softmax(Graph& graph, PassContext& context) {
   rewrite(graph, context, [](Node& node, Builder& builder) -> std::vector<Value*> {
@@ -172,7 +167,7 @@ class Partitioner {
           if (!backward.has(operand)) pending.push_back(operand);
         }
         if (pending.size() > waiting) continue;
-        if (!backward.has(value)) backward.copy(*value->producer);
+        if (!backward.has(value)) backward.copy(*value->producer)->origin.is_backward = true;
         pending.pop_back();
       }
     };

@@ -1,18 +1,17 @@
 #include "ir/verifier.h"
 #include "passes/passes.h"
 #include "support/errors.h"
+#include <algorithm>
 
 namespace firesteel {
 
-void run_passes(Graph& graph, PassContext& context, FunctionRef<void(const Pass&, const Graph&)> after) {
-  static constexpr Pass kDeadCode{"remove_dead_code", remove_dead_code};
-  static constexpr Pass kViews{"simplify_views", simplify_views};
+std::span<const Pass> lowering_passes() {
+  static constexpr Pass kDeadCode{"remove_dead_code", remove_dead_code, true};
+  static constexpr Pass kViews{"simplify_views", simplify_views, true};
   static constexpr Pass kCommon{"merge_common_subexpressions", merge_common_subexpressions};
   static constexpr std::array kPipeline = {
-      kCommon,
-      kDeadCode,
       Pass{"fuse_activations", fuse_activations},
-Pass{"decompose", decompose},
+Pass{"decompose", decompose, true},
       kDeadCode,
       Pass{"fold_constants", fold_constants},
       
@@ -21,7 +20,12 @@ kViews,
       kCommon,
       kDeadCode,
   };
-  for (const Pass& pass : kPipeline) {
+  return kPipeline;
+}
+
+void run_passes(Graph& graph, PassContext& context, std::span<const std::string> disabled, FunctionRef<void(const Pass&, const Graph&)> after) {
+  for (const Pass& pass : lowering_passes()) {
+    if (std::ranges::count(disabled, pass.name) != 0) continue;
     try {
       pass.run(graph, context);
       verify(graph);

@@ -2,7 +2,7 @@
 
 namespace firesteel {
 
-void rewrite(Graph& graph, PassContext& context, Rewrite visit) {
+void rewrite(Graph& graph, PassContext& context, Visitor visit) {
   const Assumptions::Scope facts(context.assume, graph.late);
   std::vector<Value*> replacements(graph.value_count());
   const auto current = [&](Value* value) {

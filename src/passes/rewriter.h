@@ -7,9 +7,9 @@ namespace firesteel {
 
 /// Gives the values that replace a node's results, or none to keep the node. The builder adds
 /// nodes just before it, with its origin.
-using Rewrite = FunctionRef<std::vector<Value*>(Node&, Builder&)>;
+using Visitor = FunctionRef<std::vector<Value*>(Node&, Builder&)>;
 
 /// Visits each node once, in order, after its operands have been replaced. Enters subgraphs.
-void rewrite(Graph& graph, PassContext& context, Rewrite visit);
+void rewrite(Graph& graph, PassContext& context, Visitor visit);
 
 }  // namespace firesteel

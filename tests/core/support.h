@@ -21,7 +21,7 @@ inline Program scheduled(std::string_view text, const Capabilities& capabilities
   Graph graph = verified(text);
   Assumptions assume;
   PassContext context{assume, capabilities};
-  run_passes(graph, context, [](const Pass&, const Graph&) {});
+  run_passes(graph, context, {}, [](const Pass&, const Graph&) {});
   return schedule(graph, capabilities);
 }
 

@@ -1,5 +1,6 @@
 #include "ir/ops/op_table.h"
 #include <algorithm>
+#include "ir/text.h"
 
 namespace firesteel {
 
@@ -104,6 +105,25 @@ const OpTable& op_table() {
     return table;
   }();
   return kTable;
+}
+
+bool is_view(const Node& node) {
+  const OpDef* definition = op_table().find(node.op);
+  return definition != nullptr && definition->view;
+}
+
+void verify_types(const Graph& graph, Assumptions& assume) {
+  for (const auto& node : graph.nodes) {
+    const OpDef* definition = op_table().find(node->op);
+    if (definition == nullptr || definition->is_library || !node->fallback_reason.empty()) continue;
+    try {
+      ensure(!node->results.empty(), "it has no result");
+      const std::vector<TensorType> types = infer_types(*node, node->result()->type.device, graph.default_float, assume);
+      ensure(std::ranges::equal(types, types_of(node->results), can_stand_for), "its result is ", types[0], ", not ", node->result()->type);
+    } catch (const std::exception& error) {
+      fail(describe(*node), ": ", error.what());
+    }
+  }
 }
 
 bool is_cheap(const Node& node, DType default_float, Assumptions& assume) {

@@ -77,6 +77,9 @@ const OpTable& op_table();
 std::vector<TensorType> infer_types(const Node& node, const std::string& device, DType default_float,
                                     Assumptions& assume);
 
+bool is_view(const Node& node);
+/// Checks the result types of each op of the table against its rule. Throws CompileError.
+void verify_types(const Graph& graph, Assumptions& assume);
 /// Whether the op only moves elements and computes on single ones, and so fuses into what uses it.
 bool is_cheap(const Node& node, DType default_float, Assumptions& assume);
 /// Appends an op of the table that has one result.

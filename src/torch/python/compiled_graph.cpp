@@ -17,6 +17,7 @@ namespace {
 class CompiledGraph {
  public:
   /// `build(args)` gives a variant, and what turns its outputs into those of Dynamo's graph, or None.
+  /// For a variant that was not traced, it gives the graph to run instead.
   CompiledGraph(py::function build, py::function eager)
       : build_(std::move(build)), eager_(std::move(eager)) {}
 
@@ -42,7 +43,7 @@ class CompiledGraph {
                             "Firesteel compiled a graph for other arguments than it was given");
     }
     const Entry entry = entries_.front();
-    if (entry.variant->executable() == nullptr) return eager_(*objects);
+    if (entry.variant->executable() == nullptr) return entry.complete(*objects);
 
     std::vector<Variant::Returned> returned;
     {

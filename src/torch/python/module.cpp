@@ -7,4 +7,5 @@ PYBIND11_MODULE(_core, module) {
   firesteel::bind_trace(module);
   firesteel::bind_compiled_graph(module);
   firesteel::bind_cuda(module);
+  firesteel::bind_passes(module);
 }

@@ -16,5 +16,6 @@ void bind_trace(py::module_& module);
 void bind_sizes(py::module_& module);
 void bind_compiled_graph(py::module_& module);
 void bind_cuda(py::module_& module);
+void bind_passes(py::module_& module);
 
 }  // namespace firesteel

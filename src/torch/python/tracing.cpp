@@ -2,7 +2,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "torch/conversions.h"
-#include "torch/python/python.h"
+#include "torch/python/tracing.h"
 #include "torch/run/variant.h"
 #include <pybind11/functional.h>
 #include <torch/csrc/utils/python_symnode.h>
@@ -16,7 +16,6 @@ TORCH_PYTHON_API py::object toPyObject(c10::IValue value);  // NOLINT(readabilit
 namespace firesteel {
 namespace {
 
-using PythonDynamism = std::vector<std::vector<std::optional<std::tuple<std::string, int64_t, bool>>>>;
 
 std::vector<Dynamism> to_dynamism(const PythonDynamism& given) {
   std::vector<Dynamism> dynamism;
@@ -28,15 +27,15 @@ std::vector<Dynamism> to_dynamism(const PythonDynamism& given) {
   return dynamism;
 }
 
-class PythonTrace final : public Trace {
- public:
-  PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
+}  // namespace
+
+  PythonTrace::PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
               std::vector<int> changing, py::function infer)
 : Trace(to_arguments(args), to_dynamism(dynamism), std::move(overlaps), std::move(changing)),
         args_(args),
         infer_(std::move(infer)) {}
 
-  py::list inputs() {
+  py::list PythonTrace::inputs() {
     py::list inputs;
     for (size_t position = 0; const std::optional<Traced>& input : make_inputs()) {
       inputs.append(input ? std::visit([](const auto& traced) { return py::cast(traced); }, *input)
@@ -46,13 +45,13 @@ class PythonTrace final : public Trace {
     return inputs;
   }
 
-  py::object item(const at::Tensor& tensor) {
+  py::object PythonTrace::item(const at::Tensor& tensor) {
     const c10::Scalar element = element_of(tensor);
     if (!element.isSymFloat()) return torch::jit::toPyObject(element);
     return py::handle(torch::get_symfloat_class())(element.toSymFloat().toSymNodeImpl());
   }
 
-  void finish_with(const py::list& outputs) {
+  void PythonTrace::finish_with(const py::list& outputs) {
     std::vector<Traced> traced;
     for (const py::handle output : outputs) {
       if (THPVariable_Check(output.ptr())) {
@@ -68,8 +67,7 @@ class PythonTrace final : public Trace {
     finish(traced);
   }
 
- private:
-  std::optional<c10::IValue> symbolic_number(const at::Tensor& wrapped) override {
+  std::optional<c10::IValue> PythonTrace::symbolic_number(const at::Tensor& wrapped) {
     const py::gil_scoped_acquire gil;
     const py::object number = py::getattr(py::cast(wrapped), "_wrapped_number", py::none());
     if (number.is_none()) return std::nullopt;
@@ -77,7 +75,7 @@ class PythonTrace final : public Trace {
     return torch::is_symbool(number) ? c10::IValue(number.cast<c10::SymBool>()) : c10::IValue(number.cast<c10::SymInt>());
   }
 
-  std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) override {
+  std::vector<Inferred> PythonTrace::infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) {
     using Integers = std::vector<c10::SymInt>;
     const py::gil_scoped_acquire gil;
     const Interception real_ops(nullptr);
@@ -98,15 +96,9 @@ class PythonTrace final : public Trace {
     return results;
   }
 
-  py::tuple args_;
-  py::function infer_;
-};
-
-}  // namespace
-
 void bind_trace(py::module_& module) {
   
-  py::class_<Settings>(module, "Settings").def(py::init<bool>(), py::arg("cuda_graphs"));
+  py::class_<Settings>(module, "Settings").def(py::init<bool, std::vector<std::string>>(), py::arg("cuda_graphs"), py::arg("disabled_passes"));
   module.def("use_seed", [](const at::Tensor& seed) {
     TORCH_CHECK(current_recorder() != nullptr, "create_graph=True cannot repeat the random numbers of a graph that is not traced");
     current_recorder()->use_seed(seed);
@@ -134,10 +126,11 @@ void bind_trace(py::module_& module) {
       .def("while_loop", &PythonTrace::while_loop)
       .def("overlaps_found", &PythonTrace::overlaps_found)
       .def("finish", torch::wrap_pybind_function([](PythonTrace& self, const py::list& outputs) { self.finish_with(outputs); }))
-      .def("variant", [](PythonTrace& self, const std::optional<Settings>& settings) {
-        const py::gil_scoped_release unlocked;
-        return std::make_shared<Variant>(self.result(), settings);
-      });
+      .def("value_id", [](PythonTrace& self, const at::Tensor& tensor) { return self.value_of(tensor)->id; })
+      .def("was_written", [](PythonTrace&, const at::Tensor& tensor) { return TraceTensor::of(tensor) && TraceTensor::of(tensor)->memory->version > 0; })
+      .def("real_inputs", &PythonTrace::real_inputs)
+      .def("untraced", [](PythonTrace& self) { return std::make_shared<Variant>(self.result()); })
+      .def("compile", &compile);
 }
 
 }  // namespace firesteel

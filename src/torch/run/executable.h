@@ -13,6 +13,7 @@ class SegmentGraphs;
 
 struct Settings {
   bool cuda_graphs = true;
+  std::vector<std::string> disabled_passes;
 };
 
 class Executable {

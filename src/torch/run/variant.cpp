@@ -8,12 +8,14 @@
 
 namespace firesteel {
 
-Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
+Variant::Variant(const TracedGraph& traced)
     : signature_(traced.signature),
       captured_(traced.captured),
       input_arguments_(traced.input_arguments),
       outputs_(traced.outputs), symbol_count_(traced.signature.symbols().size()) {
-  if (!settings) return;
+  }
+
+Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& stages) : Variant(traced) {
   auto last = std::chrono::steady_clock::now();
   const auto lap = [&](std::string_view stage) {
     const auto now = std::chrono::steady_clock::now();
@@ -22,7 +24,18 @@ Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
     entry->seconds += std::chrono::duration<double>(now - std::exchange(last, now)).count();
   };
   PassContext context{*traced.assume, host_capabilities()};
-  const auto lower = [&](Graph& graph) { run_passes(graph, context, [&](const Pass& pass, const Graph&) { lap(pass.name); }); };
+  const auto run_stage = [&](std::string_view stage, Graph& graph) {
+    stages.run(stage, graph);
+    last = std::chrono::steady_clock::now();
+  };
+  const auto lower = [&](std::string_view stage, Graph& graph) {
+    run_stage(stage, graph);
+    run_passes(graph, context, settings.disabled_passes, [&](const Pass& pass, const Graph&) {
+      lap(pass.name);
+      stages.after_lowering_pass(pass.name, graph);
+    });
+  };
+  run_stage("joint", traced.graph);
   std::optional<Partition> parts;
   if (const std::optional<Training>& training = traced.training) {
     Joint joint{traced.graph, training->tangents, training->forward_outputs, training->forward_rules, training->seeds};
@@ -33,17 +46,17 @@ Variant::Variant(TracedGraph& traced, const std::optional<Settings>& settings)
     }
     parts = partition(std::move(joint), context);
     lap("partition");
-    lower(parts->backward);
+    lower("backward", parts->backward);
     drop_unused_saved_values(*parts, training->forward_outputs);
   }
   Graph& forward = parts ? parts->forward : traced.graph;
-  lower(forward);
+  lower("forward", forward);
   signature_.guards = traced.assume->guards();
   symbol_count_ = traced.assume->symbols().size();
   Program program = schedule(forward, context.capabilities);
   lap("schedule");
-  executable_ = std::make_unique<Executable>(std::move(program), *settings);
-  if (parts) backward_ = std::make_shared<Backward>(*std::move(parts), executable_->program(), traced, context.capabilities, *settings);
+  executable_ = std::make_unique<Executable>(std::move(program), settings);
+  if (parts) backward_ = std::make_shared<Backward>(*std::move(parts), executable_->program(), traced, context.capabilities, settings);
   lap("generate code");
 }
 

@@ -12,12 +12,20 @@ struct StageTime {
   double seconds;
 };
 
+/// Where the user's passes come in.
+struct Stages {
+  /// Is called with "joint" and "forward", and for training with "backward" too.
+  FunctionRef<void(std::string_view stage, Graph&)> run;
+  FunctionRef<void(std::string_view pass, const Graph&)> after_lowering_pass;
+};
+
 class Variant {
  public:
   using Returned = std::variant<at::Tensor, int64_t, bool>;
 
-  /// Without settings, the variant only recognises the calls for which tracing failed.
-  Variant(TracedGraph& traced, const std::optional<Settings>& settings);
+  /// This one only recognises the calls for which tracing failed.
+  explicit Variant(const TracedGraph& traced);
+  Variant(TracedGraph& traced, const Settings& settings, const Stages& stages);
 
   const std::vector<at::Tensor>& captured() const { return captured_; }
   size_t size_count() const { return symbol_count_ + 2; }

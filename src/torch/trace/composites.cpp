@@ -34,10 +34,7 @@ Result matmul(Args args) {
     if (b.dim() == 2) sizes.push_back(b.sym_size(1));
     return at::_unsafe_view_symint(b.dim() == 2 ? rows.mm(b) : rows.mv(b), sizes);
   }
-  // Eager folds these into one product, which gives the result other strides.
-  if (a.dim() <= 2 || a.sym_size(0) == 1 || b.sym_size(0) == 1) {
-    if (a.dim() <= 2 || (a.dim() == 3 && b.dim() == 3)) return std::nullopt;
-  }
+  if (a.dim() == 1) return a.unsqueeze(0).matmul(b).squeeze(-2);
   Integers sizes = at::infer_size_symint(a.sym_sizes().slice(0, a.dim() - 2), b.sym_sizes().slice(0, b.dim() - 2));
   const auto batched = [&](const at::Tensor& x) {
     Integers whole = sizes;

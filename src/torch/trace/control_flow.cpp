@@ -16,6 +16,7 @@ Sizes shared_strides(const TensorType& type, Assumptions& assume) {
 
 Subgraph Trace::trace_subgraph(const std::vector<TensorType>& inputs, const Body& body) {
   const auto graph = std::make_shared<Graph>();
+  subgraphs_.push_back(graph);
   graph->default_float = traced_.graph.default_float;
   graph->late = assume().late();
   const size_t outer_rules = graph->late.rules.size();
@@ -30,7 +31,7 @@ Subgraph Trace::trace_subgraph(const std::vector<TensorType>& inputs, const Body
     tensors.push_back(memory_.new_tensor(graph->add_input(std::move(type))));
   }
   for (const at::Tensor& result : body(tensors)) {
-    Value* value = memory_.read(recorder_.traced(result));
+    Value* value = value_of(result);
     graph->outputs.push_back({value, shared_strides(value->type, assume())});
   }
   for (const at::Tensor& tensor : tensors)
@@ -53,12 +54,12 @@ std::vector<at::Tensor> Trace::cond(const at::Tensor& predicate, const Body& if_
                                     const std::vector<at::Tensor>& operands) {
   Attributes values;
   std::vector<TensorType> inputs;
-  for (const at::Tensor& operand : operands) inputs.push_back(values.emplace_back(memory_.read(recorder_.traced(operand))).as<Value*>()->type);
+  for (const at::Tensor& operand : operands) inputs.push_back(values.emplace_back(value_of(operand)).as<Value*>()->type);
   const int first_inner = static_cast<int>(assume().symbols().size());
   const std::array branches{trace_subgraph(inputs, if_true), trace_subgraph(inputs, if_false)};
   require(branches[0]->outputs.size() == branches[1]->outputs.size(), "the branches return different numbers of tensors");
 
-  Node node{.op = std::string(kBranchOp), .args = {memory_.read(recorder_.traced(predicate)), branches[0], branches[1], values}};
+  Node node{.op = std::string(kBranchOp), .args = {value_of(predicate), branches[0], branches[1], values}};
   std::vector<TensorType> types;
   for (size_t k = 0; k < branches[0]->outputs.size(); ++k) {
     TensorType& type = types.emplace_back(branches[0]->outputs[k].value->type);
@@ -85,7 +86,7 @@ std::vector<at::Tensor> Trace::while_loop(const Body& goes_on, const Body& body,
   Attributes values;
   std::vector<TensorType> inputs;
   for (const at::Tensor& operand : operands) {
-    Value* value = memory_.read(recorder_.traced(operand));
+    Value* value = value_of(operand);
     if (values.size() < carried) value = memory_.emit("aten::clone", {value, {}}, value->type.device);
     values.emplace_back(value);
     inputs.push_back(value->type);

@@ -79,6 +79,15 @@ class Trace : public TraceContext {
   /// The loop carries the first `carried` operands, and only reads the others.
   std::vector<at::Tensor> while_loop(const Body& goes_on, const Body& body, const std::vector<at::Tensor>& operands, size_t carried);
 
+  // For passes, once the trace itself has ended.
+  MemoryModel& memory() { return memory_; }
+  std::vector<at::Tensor> real_inputs() const;
+  Value* value_of(const at::Tensor& tensor) { return memory_.read(recorder_.traced(tensor)); }
+  Subgraph trace_aside(const std::vector<TensorType>& inputs, const Body& body);
+  /// Adds what `body` does with the graph's inputs to it, and gives what it returns.
+  std::vector<Value*> trace_into(Graph& graph, const Body& body);
+  Subgraph expand(const Node& call);
+
   /// The overlaps among the arguments that the writes so far make matter.
   std::vector<Overlap> overlaps_found() const;
   void finish(std::span<const Traced> outputs);
@@ -118,6 +127,7 @@ class Trace : public TraceContext {
   std::vector<at::Tensor> stand_ins_;  // for each argument
   std::vector<at::Tensor> bases_;      // for each input of the graph
   std::unordered_map<const TraceStorage*, int> result_of_;
+  std::vector<Subgraph> subgraphs_;  // the recorder knows graphs and values by their addresses
   std::vector<std::pair<int, at::Tensor>> leaves_;  // that collect the gradients of arguments
   std::unordered_map<int, const void*> first_histories_;
   std::vector<std::pair<Differentiable, at::Tensor>> differentiable_;
