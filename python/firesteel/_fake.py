@@ -1,5 +1,6 @@
 """Result types of the ops that have no rule in the core, from PyTorch's fake tensors."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ Integer = int | torch.SymInt
 Described = tuple[list[Integer], list[Integer], torch.dtype, str] | Integer | None
 NewSize = Callable[[int, int], torch.SymInt]
 LARGEST_SIZE = 2**48
+
+
+class Arithmetic(PythonReferenceAnalysis):
+    int_truediv = staticmethod(operator.truediv)
 
 
 class SizeBridge:
@@ -38,7 +43,7 @@ class SizeBridge:
         return self.theirs[name]
 
     def evaluate(self, expr: Any) -> Any:
-        return sympy_interp(PythonReferenceAnalysis, self.ours, expr)
+        return sympy_interp(Arithmetic, self.ours, expr)
 
     def bring_back(self, size: Integer) -> Integer:
         return size if isinstance(size, int) else self.evaluate(size.node.expr)

@@ -74,6 +74,7 @@ class Attempt:
     interpreter: Interpreter
     completion: Completion | None = None
     problem: str | None = None
+    why_fixed: str | None = None
 
 
 def completion_for(outputs: Sequence[Any], grad_mode: bool | None) -> Completion | None:
@@ -140,6 +141,7 @@ class VariantBuilder:
         if attempt.problem and (changing or any(map(any, self.dynamism))):
             # Some code takes only concrete numbers. If that is not the trouble, keep the wider signature.
             concrete = trace_graph(graph, args, [], [], [])
+            concrete.why_fixed = attempt.problem
             attempt = attempt if concrete.problem else concrete
         trace, seconds = attempt.interpreter.trace, {"trace": time.perf_counter() - began}
         if attempt.problem:
@@ -154,7 +156,7 @@ class VariantBuilder:
         if training := variant.training():
             plain = Options(cuda_graphs=self.options.cuda_graphs)
             variant.set_rerun(Rerun(graph, args, training, functools.partial(compile_graph, options=plain)))
-        _stats.record_program(variant, seconds | runner.seconds, +runner.matches, runner.near_misses)
+        _stats.record_program(variant, seconds | runner.seconds, +runner.matches, runner.near_misses, attempt.why_fixed)
         return variant, attempt.completion
 
     def changing_elements(self, args: tuple[Any, ...]) -> list[int]:

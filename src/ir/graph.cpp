@@ -4,6 +4,7 @@
 
 #include "support/numbers.h"
 #include "support/text.h"
+#include <algorithm>
 
 namespace firesteel {
 namespace {
@@ -46,6 +47,11 @@ size_t Attribute::hash() const {
 bool Attribute::operator==(const Attribute& other) const {
   if (is<double>() && other.is<double>()) return hash() == other.hash();
   return static_cast<const variant&>(*this) == static_cast<const variant&>(other);
+}
+
+std::string Node::device() const {
+  const auto seen = std::ranges::find_if(results, [](const Value* value) { return value->type.device != kOpaqueDevice; });
+  return seen == results.end() ? "cpu" : (*seen)->type.device;
 }
 
 std::vector<Value*> Node::operands() const {

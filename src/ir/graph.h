@@ -101,6 +101,8 @@ struct Node {
 
   Value* result() const { return results.front(); }
   Value* operand(size_t position) const { return args[position].as<Value*>(); }
+  /// Where its results are, of those that we look at.
+  std::string device() const;
   std::vector<Value*> operands() const;
   void replace_operands(FunctionRef<Value*(Value*)> replacement);
 };

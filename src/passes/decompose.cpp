@@ -52,8 +52,8 @@ void decompose(Graph& graph, PassContext& context) {
     }
     if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op) && !node->op.starts_with("flow::"))
       node->fallback_reason = "it has no lowering";
-    const std::string device = node->results.empty() ? "cpu" : node->result()->type.device;
-    Call call(Builder(graph, context.assume, {node->origin.source, node->op}, device), *node,
+    
+    Call call(Builder(graph, context.assume, {node->origin.source, node->op}, node->device()), *node,
               context.capabilities, lowered, uses);
     context.assume.place = [&] { return describe(*node); };
     try {

@@ -14,7 +14,7 @@ void rewrite(Graph& graph, PassContext& context, Visitor visit) {
       if (arg.is<Subgraph>()) rewrite(*arg.as<Subgraph>(), context, visit);
     }
     Builder builder(graph, context.assume, node->origin,
-                    node->results.empty() ? "cpu" : node->result()->type.device);
+                    node->device());
     const std::vector<Value*> values = visit(*node, builder);
     for (size_t k = 0; k < values.size(); ++k) replacements[node->results[k]->id] = values[k];
     if (values.empty()) graph.nodes.push_back(std::move(node));

@@ -73,7 +73,8 @@ Plan plan = lower(graph, capabilities);
       add_origins(*member, step.origins);
       std::ranges::copy(member->writes(), std::back_inserter(step.written));
     }
-    step.device = step.written.empty() ? "cpu" : plan.buffers[step.written[0]].type.device;
+    const auto seen = std::ranges::find_if(step.written, [&](int buffer) { return plan.buffers[buffer].type.device != kOpaqueDevice; });
+    step.device = seen == step.written.end() ? "cpu" : plan.buffers[*seen].type.device;
     Task& task = *together.tasks.front();
     if (task.call) {
       step.action = *std::move(task.call);

@@ -120,4 +120,4 @@ class Checked:
         return [step for graph in self.graphs for step in graph.steps if not kinds or step.kind in kinds]
 
     def guards(self):
-        return [graph.variant.guards() for graph in self.graphs]
+        return "\n".join(str(graph.why_fixed or graph.variant.guards()) for graph in self.graphs)

@@ -67,6 +67,7 @@ def test_floats_that_keep_changing_get_one_program(checked):
         (lambda x: F.max_pool1d(x[0].transpose(0, 2), 2), ()),
         (lambda x: F.one_hot(x.argmax(1), 3), ()),
         (lambda x: x @ x.transpose(2, 3) / math.sqrt(x.shape[3]), ()),
+        (lambda x: x.new_ones(math.ceil(x.shape[3] / 4), int(x.shape[2] / 2)), ()),
         (lambda x: F.group_norm(x, 1) + F.adaptive_avg_pool2d(x, 1), ()),
         (lambda x: F.pad(x, (1, 2)).flatten(1).roll(3, 1), ()),
         (lambda x: x.cummax(2).values + 1, {"aten::cummax"}),

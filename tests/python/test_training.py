@@ -65,7 +65,7 @@ def test_a_convolutional_model_updates_its_statistics(check):
         *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
         *(nn.Conv2d(8, 8, 3, groups=4), nn.GroupNorm(2, 8), nn.SiLU(), nn.Upsample(scale_factor=2), nn.AvgPool2d(3)),
     )
-    check(lambda model, x: model(x), model, leaf(4, 3, 20, 20), tolerance=2e-4)
+    check(lambda model, x: model(x), model, torch.randn(4, 3, 20, 20), tolerance=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,14 @@ void bind_reals(py::module_& module) {
     });
   };
   for (const char* name : {"eq", "ne", "lt", "le", "gt", "ge", "mod"}) on_fixed(name, "operator", name);
-  for (const char* name : {"floor", "ceil", "trunc"}) on_fixed(name, "math", name);
+  for (const std::string name : {"floor", "ceil", "trunc"}) {
+    real.def(name.c_str(), [name](const RealNode& self) -> py::object {
+      if (!self.ratio) return constant_node(py::module_::import("math").attr(name.c_str())(self.fixed()));
+      const auto& [dividend, divisor] = *self.ratio;
+      const bool rounds_up = name == "ceil" || (name == "trunc" && dividend->mul(divisor)->lt(divisor->wrap_int(0))->bool_());
+      return py::cast(rounds_up ? dividend->neg()->floordiv(divisor)->neg() : dividend->floordiv(divisor));
+    });
+  }
   for (const char* name : {"sym_sin", "sym_cos", "sym_tan", "sym_tanh", "sym_log2"}) on_fixed(name, "math", name + std::strlen("sym_"));
   on_fixed("round", "builtins", "round");
   on_fixed("sym_int", "builtins", "int");

@@ -21,6 +21,8 @@ constexpr size_t kMaxCaptures = 256;
 constexpr int64_t kStaleCalls = 4096;
 constexpr int64_t kMaxStagedBytes = int64_t{4} << 20;
 constexpr int64_t kMaxStaged = 8;
+constexpr int64_t kMostMisses = 4;
+constexpr int64_t kRestingCalls = 256;
 
 /// The temporaries of all graphs that are replayed on one stream. They never run at once.
 struct Pool {
@@ -123,15 +125,18 @@ int64_t SegmentGraphs::count() const {
 }
 
 /// Weights move when blocks share a graph, but then they come round again, and are worth a capture each.
-void SegmentGraphs::stage_what_moves(const Frame& frame) {
+bool SegmentGraphs::stage_what_moves(const Frame& frame) {
+  int64_t moved_results = 0;
   for (size_t k = 0; k < segment_.boundary.size(); ++k) {
     const Segment::Crossing& crossing = segment_.boundary[k];
     void* last = std::exchange(last_addresses_[k], frame.data(crossing.buffer));
     if (last == nullptr || last == last_addresses_[k]) continue;
+    moved_results += crossing.is_created ? 1 : 0;
     is_staged_[k] = (crossing.is_created || !crossing.is_written) && !frame.tensor(crossing.buffer).requires_grad() &&
                     frame.value(frame.program().buffers[crossing.buffer].bytes()) <= kMaxStagedBytes &&
                     (is_staged_[k] || std::ranges::count(is_staged_, true) < kMaxStaged);
-  }
+}
+  return moved_results > kMaxStaged / 2;
 }
 
 SegmentGraphs::Key SegmentGraphs::key_for(const Frame& frame, void* stream) const {
@@ -191,17 +196,23 @@ bool SegmentGraphs::replay(Frame& frame) {
   succeed(driver().is_capturing(stream, &is_in_capture));
   const std::scoped_lock lock(mutex_);
   if (is_in_capture != 0 || has_failed_) return false;
+  // Getting ready for a replay has a cost, which is wasted while addresses do not come round again.
+  if (misses_ >= kMostMisses && ++misses_ < kMostMisses + kRestingCalls) return false;
+  if (misses_ >= kMostMisses) misses_ = 0;
 
   for (const Segment::Crossing& crossing : segment_.boundary) {
     if (crossing.is_created) frame.allocate(crossing.buffer);
   }
   ++calls_;
-  stage_what_moves(frame);
-  Key key = key_for(frame, stream);
+  const bool has_moved_results = stage_what_moves(frame);
+Key key = key_for(frame, stream);
   auto found = captures_.find(key);
   if (found == captures_.end()) {
     if (std::ssize(sighted_) > kStaleCalls) sighted_.clear();
-    if (sighted_.insert(HashKey()(key)).second || !make_room()) return false;
+    if (sighted_.insert(HashKey()(key)).second || !make_room()) {
+      misses_ += has_moved_results ? 1 : 0;
+      return false;
+    }
     try {
       found = captures_.emplace(std::move(key), capture(frame, stream)).first;
     } catch (const c10::OutOfMemoryError&) {
@@ -214,6 +225,7 @@ bool SegmentGraphs::replay(Frame& frame) {
     }
   }
   found->second->last_call = calls_;
+  misses_ = 0;
   found->second->launch(frame, stream);
   for (const Segment::Crossing& crossing : segment_.boundary) {
     if (crossing.is_released) frame.release(crossing.buffer);

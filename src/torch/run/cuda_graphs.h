@@ -45,7 +45,8 @@ class SegmentGraphs {
     size_t operator()(const Key& key) const;
   };
 
-  void stage_what_moves(const Frame& frame);
+  /// Gives whether many results have moved, as the saved values of a training step do.
+  bool stage_what_moves(const Frame& frame);
   Key key_for(const Frame& frame, void* stream) const;
   bool make_room();
   std::unique_ptr<Capture> capture(const Frame& frame, void* stream) const;
@@ -58,6 +59,7 @@ class SegmentGraphs {
   std::unordered_set<size_t> sighted_;
   std::unordered_map<Key, std::unique_ptr<Capture>, HashKey> captures_;
   int64_t calls_ = 0;
+  int64_t misses_ = 0;
   bool has_failed_ = false;
 };
 

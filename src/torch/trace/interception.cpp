@@ -56,6 +56,21 @@ class Silence final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
 };
 
+c10::impl::LocalDispatchKeySet keys_for(const OpRecorder* recorder) {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  if (recorder == nullptr) {
+    keys.included_ = c10::default_included_set;
+    keys.excluded_ = c10::default_excluded_set;
+  } else {
+    // In the thread's own set, the key also catches ops that take no tensor.
+    keys.included_ = keys.included_.add(DispatchKey::Fake);
+    keys.excluded_ = keys.excluded_.remove(DispatchKey::Fake);
+  }
+  return keys;
+}
+
+}  // namespace
+
 /// A key has one fallback, and it may be taken, so each op gets a kernel of its own.
 void intercept_new_ops() {
   static std::mutex mutex;
@@ -78,21 +93,6 @@ void intercept_new_ops() {
   }
 }
 
-c10::impl::LocalDispatchKeySet keys_for(const OpRecorder* recorder) {
-  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  if (recorder == nullptr) {
-    keys.included_ = c10::default_included_set;
-    keys.excluded_ = c10::default_excluded_set;
-  } else {
-    // In the thread's own set, the key also catches ops that take no tensor.
-    keys.included_ = keys.included_.add(DispatchKey::Fake);
-    keys.excluded_ = keys.excluded_.remove(DispatchKey::Fake);
-  }
-  return keys;
-}
-
-}  // namespace
-
 OpRecorder* current_recorder() { return this_threads_recorder; }
 
 void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
@@ -105,7 +105,7 @@ void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
 }
 
 Interception::Interception(OpRecorder* recorder) : outer_(this_threads_recorder), keys_(keys_for(recorder)) {
-  if (recorder != nullptr) intercept_new_ops();
+  
   this_threads_recorder = recorder;
 }
 

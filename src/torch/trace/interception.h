@@ -15,6 +15,8 @@ class OpRecorder {
   virtual void use_seed(const at::Tensor& seed) = 0;
 };
 
+/// Makes the ops that have been defined since the last call reach a recorder too.
+void intercept_new_ops();
 OpRecorder* current_recorder();
 
 /// Expands a composite op, in our own way if we have one.

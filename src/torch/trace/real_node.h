@@ -48,6 +48,9 @@ class RealNode final : public c10::SymNodeImpl {
   c10::SymNode sym_min(Other other) override;
   c10::SymNode sym_max(Other other) override;
 
+  /// The two integers that it is the quotient of, if it is one. Rounding it then fixes no size.
+  std::optional<std::pair<c10::SymNode, c10::SymNode>> ratio;
+
  private:
   /// `extra` are the op's arguments after the two operands. A unary op has no `other`.
   c10::SymNode apply(const char* op, Other other, double (*formula)(double, double), const Attributes& extra = {});

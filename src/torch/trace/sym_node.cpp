@@ -46,6 +46,12 @@ c10::SymNode ExprNode::sym_float() {
                                        [expr = expr_, assume = assume_] { return static_cast<double>(assume->specialize(expr)); });
 }
 
+c10::SymNode ExprNode::truediv(Other other) {
+  c10::SymNode quotient = sym_float()->truediv(other->sym_float());
+  if (other->is_int()) dynamic_cast<RealNode&>(*quotient).ratio.emplace(clone(), other);
+  return quotient;
+}
+
 bool ExprNode::expect_true(const char* /*file*/, int64_t /*line*/) {
   return assume_->expect(expr_, [] { return std::string("a size that depends on data does not fit"); });
 }

@@ -39,7 +39,7 @@ class ExprNode final : public c10::SymNodeImpl {
   c10::SymNode mul(Other other) override { return make(expr_ * expr_of(other)); }
   c10::SymNode floordiv(Other other) override { return make(firesteel::floordiv(expr_, divisor(other))); }
   c10::SymNode mod(Other other) override { return make(firesteel::mod(expr_, divisor(other))); }
-  c10::SymNode truediv(Other other) override { return sym_float()->truediv(other->sym_float()); }
+  c10::SymNode truediv(Other other) override;
   c10::SymNode pow(Other other) override;
   c10::SymNode sym_min(Other other) override { return make(min(expr_, expr_of(other))); }
   c10::SymNode sym_max(Other other) override { return make(max(expr_, expr_of(other))); }

@@ -28,6 +28,7 @@ Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std
       recorder_(memory_, *this),
       stand_ins_(args_.size()) {
   traced_.signature.overlaps = std::move(overlaps);
+  intercept_new_ops();
   
   traced_.graph.default_float = to_dtype(c10::get_default_dtype_as_scalartype());
 }
