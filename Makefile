@@ -5,7 +5,7 @@ BIN := .venv/bin
 LLVM := 22
 PACKAGES := g++ cmake ninja-build ccache llvm-$(LLVM)-dev zlib1g-dev libzstd-dev libgtest-dev libgmock-dev libboost-dev libboost-context-dev \
 	clang-format-$(LLVM) clang-tidy-$(LLVM) python3-dev python3-venv
-CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+CXX_FILES = $(shell find src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 JOBS := $(shell nproc)
 
 .PHONY: demo test lint format benchmark wheel build packages
@@ -22,7 +22,8 @@ lint: build
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-$(LLVM) --quiet -p $(BUILD)
+	printf '%s\n' $(filter src/%.cpp tests/%.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-$(LLVM) --quiet -p $(BUILD)
+	clang-tidy-$(LLVM) --quiet $(filter examples/%,$(CXX_FILES)) -- -std=c++20 -Isrc '-DFIRESTEEL_INTERFACE=""'
 
 format: .venv/ready
 	clang-format-$(LLVM) -i $(CXX_FILES)

@@ -18,7 +18,12 @@ import torch._dynamo
 from workloads import WORKLOADS
 
 SHAPES = [(2, 48), (3, 19), (2, 77), (2, 128), (4, 100), (2, 301)]
-CONTENDERS = {"dynamo": ("eager", True), "inductor": ("inductor", True), "dynamic": ("firesteel", True), "static": ("firesteel", False)}
+CONTENDERS = {
+    "dynamo": ("eager", True),
+    "inductor": ("inductor", True),
+    "dynamic": ("firesteel", True),
+    "static": ("firesteel", False),
+}
 
 
 def seconds_of(model: Callable[..., torch.Tensor], tokens: torch.Tensor) -> float:
@@ -56,12 +61,25 @@ def main() -> None:
             figures = measure(options.workloads[0], options.contender, options.device)
         print(f"{options.workloads[0]:8}{options.contender:10}" + "".join(f"{x:10.2f}" for x in figures))
         return
-    print(f"{'':18}{'start s':>10}" + "".join(f"{f'{batch}x{length} ms':>10}" for batch, length in SHAPES), flush=True)
+    print(
+        f"{'':18}{'start s':>10}" + "".join(f"{f'{batch}x{length} ms':>10}" for batch, length in SHAPES),
+        flush=True,
+    )
     for name in options.workloads:
         for contender in CONTENDERS:
             with tempfile.TemporaryDirectory() as cache:
-                empty = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FIRESTEEL_CACHE_DIR"), cache)
-                command = [sys.executable, __file__, name, "--device", options.device, "--contender", contender]
+                empty = dict.fromkeys(
+                    ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FIRESTEEL_CACHE_DIR"), cache
+                )
+                command = [
+                    sys.executable,
+                    __file__,
+                    name,
+                    "--device",
+                    options.device,
+                    "--contender",
+                    contender,
+                ]
                 subprocess.run(command, env=os.environ | empty, check=True)
 
 

@@ -33,26 +33,36 @@ def time_patterns(nodes: int) -> None:
     x = torch.ones(4)
     rules = [firesteel.replace(pattern(*pair), torch.floor, [x], name="pattern") for pair in PAIRS]
     with recording() as graphs:
-        firesteel.backend(GraphModule(torch.nn.Module(), graph), [x], options={"passes": {"pre_forward": rules}})(x)
-    print(f"{nodes} nodes: {graphs[0].matches['pattern']} rewrites in {graphs[0].seconds['pattern'] * 1e3:.1f} ms")
+        firesteel.backend(
+            GraphModule(torch.nn.Module(), graph), [x], options={"passes": {"pre_forward": rules}}
+        )(x)
+    rewrites, seconds = graphs[0].matches["pattern"], graphs[0].seconds["pattern"]
+    print(f"{nodes} nodes: {rewrites} rewrites in {seconds * 1e3:.1f} ms")
 
 
-def time_start(targets: str) -> None:
+def time_start(targets: str, process: str) -> None:
+    """The first compilation of a process also waits for Dynamo's own imports."""
+    if process == "used":
+        torch.compile(lambda x: torch.nn.functional.layer_norm(x, (2,)) @ x, backend="eager")(
+            torch.ones(2, 2)
+        )
     work = WORKLOADS["diffusion"](False)
     args = work.draw()
     work.module(*args)
     began = time.perf_counter()
-    firesteel.apply(work.module, {"targets": {"by_type": "workloads.DiffusionBlock"}} if targets == "blocks" else {})
+    firesteel.apply(
+        work.module, {"targets": {"by_type": "workloads.DiffusionBlock"}} if targets == "blocks" else {}
+    )
     work.module(*args)
-    print(f"diffusion, {targets}: first result after {time.perf_counter() - began:.2f} s")
+    print(f"diffusion, {targets}, in a {process} process: starts in {time.perf_counter() - began:.2f} s")
 
 
 if __name__ == "__main__":
     with torch.no_grad():
         if len(sys.argv) > 1:
-            time_start(sys.argv[1])
+            time_start(*sys.argv[1:])
         else:
             for size in (100, 10_000, 100_000):
                 time_patterns(size)
-            for choice in ("whole", "blocks"):
-                subprocess.run([sys.executable, __file__, choice], check=True)
+            for choice in product(("whole", "blocks"), ("new", "used")):
+                subprocess.run([sys.executable, __file__, *choice], check=True)

@@ -23,8 +23,12 @@ Task = tuple[nn.Module, Callable[[nn.Module, Tensor], Tensor], Callable[[], Batc
 def language() -> Task:
     """A pretrained model learns to write the source of argparse."""
     name = "distilbert/distilgpt2"
-    model = hf.AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False)
-    text = hf.AutoTokenizer.from_pretrained(name)(inspect.getsource(argparse), return_tensors="pt", verbose=False).input_ids[0]
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0, use_cache=False
+    )
+    text = hf.AutoTokenizer.from_pretrained(name)(
+        inspect.getsource(argparse), return_tensors="pt", verbose=False
+    ).input_ids[0]
 
     def draw() -> Batch:
         windows = text[torch.randint(len(text) - 33, (2, 1)) + torch.arange(33)]
@@ -35,7 +39,11 @@ def language() -> Task:
 
 def images() -> Task:
     """A network with batch norm learns to tell ten patterns apart under noise."""
-    layers = [part for inputs in (3, 16, 16) for part in (nn.Conv2d(inputs, 16, 3, 2), nn.BatchNorm2d(16), nn.SiLU())]
+    layers = [
+        part
+        for inputs in (3, 16, 16)
+        for part in (nn.Conv2d(inputs, 16, 3, 2), nn.BatchNorm2d(16), nn.SiLU())
+    ]
     patterns = torch.randn(10, 3, 32, 32)
 
     def draw() -> Batch:
@@ -46,7 +54,9 @@ def images() -> Task:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, scores_of: Callable[[nn.Module, Tensor], Tensor], rate: float, compiles: bool) -> None:
+    def __init__(
+        self, model: nn.Module, scores_of: Callable[[nn.Module, Tensor], Tensor], rate: float, compiles: bool
+    ) -> None:
         self.model, self.seconds = copy.deepcopy(model).train(), 0.0
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate)
         prepare = torch.compile(backend="firesteel") if compiles else lambda fn: fn
@@ -78,8 +88,10 @@ def main() -> None:
         worst = max(worst, abs(actual - expected))
         if step % 40 == 0 or step == options.steps - 1:
             print(f"step {step:3}: eager {expected:.5f}, Firesteel {actual:.5f}", flush=True)
-    print(f"Largest difference {worst:.1e}. Eager took {eager.seconds:.1f} s, and Firesteel {compiled.seconds:.1f} s with its compilation.")
-    print(f"Untraced graphs: {firesteel.stats()['untraced_graphs']}. Fallbacks: {firesteel.stats()['fallbacks']}")
+    stats = firesteel.stats()
+    print(f"The largest difference was {worst:.1e}.")
+    print(f"Eager took {eager.seconds:.1f} s, and Firesteel {compiled.seconds:.1f} s with its compilation.")
+    print(f"Untraced graphs: {stats['untraced_graphs']}. Fallbacks: {stats['fallbacks']}")
 
 
 if __name__ == "__main__":

@@ -14,10 +14,15 @@ unet = diffusers.UNet2DModel(
     down_block_types=("DownBlock2D", "AttnDownBlock2D"),
     up_block_types=("AttnUpBlock2D", "UpBlock2D"),
 )
-transformer = diffusers.DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=32, in_channels=3, num_layers=4, sample_size=16)
+transformer = diffusers.DiTTransformer2DModel(
+    num_attention_heads=2, attention_head_dim=32, in_channels=3, num_layers=4, sample_size=16
+)
 images, steps = torch.randn(2, 3, 16, 16), torch.tensor([3, 700])
 
-for model, config, args in [(unet, "unet.yaml", (images, steps)), (transformer, "transformer.yaml", (images, steps, steps))]:
+for model, config, args in [
+    (unet, "unet.yaml", (images, steps)),
+    (transformer, "transformer.yaml", (images, steps, steps)),
+]:
     with torch.no_grad():
         expected = model.eval()(*args).sample
         names = firesteel.apply(model, Path(__file__).with_name(config))

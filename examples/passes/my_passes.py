@@ -25,7 +25,9 @@ def merge_linears(graph: Graph, at_least: int = 2) -> int:
     for (x, has_no_bias), nodes in chosen.items():
         with graph.inserting_before(nodes[0]):
             weight = graph.call_function(torch.cat, ([node.args[1] for node in nodes],))
-            bias = None if has_no_bias else graph.call_function(torch.cat, ([node.args[2] for node in nodes],))
+            bias = (
+                None if has_no_bias else graph.call_function(torch.cat, ([node.args[2] for node in nodes],))
+            )
             whole = graph.call_function(F.linear, (x, weight, bias))
             widths = [node.meta["example_value"].shape[-1] for node in nodes]
             parts = graph.call_function(torch.split, (whole, widths, -1))

@@ -12,4 +12,13 @@ from firesteel._replace import replace
 from firesteel._stats import stats
 from firesteel._tracing import UntracedGraphWarning
 
-__all__ = ["CompileError", "Explanation", "UntracedGraphWarning", "apply", "backend", "explain", "replace", "stats"]
+__all__ = [
+    "CompileError",
+    "Explanation",
+    "UntracedGraphWarning",
+    "apply",
+    "backend",
+    "explain",
+    "replace",
+    "stats",
+]

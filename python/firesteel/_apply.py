@@ -19,14 +19,19 @@ from firesteel._passes import as_pass, imported
 
 MAX_FILE_BYTES = 1 << 18
 MAX_DEPTH = 32
+MAX_ALIASES = 32  # each can double the size of a value
 DYNAMO_OPTIONS = ("dynamic", "fullgraph", "disable")
 
 
 def check_structure(data: bytes) -> None:
     """PyYAML would recurse without limit, and would keep only the last of two equal keys."""
     open_keys: list[list[Any] | None] = []
+    aliases = 0
     for event in yaml.parse(data, yaml.SafeLoader):
-        line = event.start_mark.line + 1
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        aliases += isinstance(event, yaml.AliasEvent)
+        if aliases > MAX_ALIASES:
+            raise ValueError(f"line {line}: it has more than {MAX_ALIASES} aliases")
         if isinstance(event, yaml.NodeEvent) and open_keys and (seen := open_keys[-1]) is not None:
             key = getattr(event, "value", None)
             if len(seen) % 2 == 0 and key not in (None, "<<") and key in seen[::2]:
@@ -88,10 +93,14 @@ def pass_from(entry: Any) -> Any:
 
 def modules_of(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module, bool]]:
     """Each with every name that it has, and with whether it is compiled already."""
-    wrapped = getattr(module, "_orig_mod", None) if isinstance(module, torch._dynamo.OptimizedModule) else None
+    wrapped = (
+        getattr(module, "_orig_mod", None) if isinstance(module, torch._dynamo.OptimizedModule) else None
+    )
     yield name, wrapped or module, wrapped is not None or module._compiled_call_impl is not None
     for key, child in (wrapped or module)._modules.items():
-        for inner, each, is_compiled in modules_of(child, f"{name}.{key}".lstrip(".")) if child is not None else ():
+        for inner, each, is_compiled in (
+            modules_of(child, f"{name}.{key}".lstrip(".")) if child is not None else ()
+        ):
             yield inner, each, is_compiled or wrapped is not None
 
 
@@ -133,7 +142,10 @@ def apply(model: nn.Module, config: Mapping[str, Any] | str | os.PathLike[str]) 
             raise ValueError(f"The option {name!r} is true or false, not {value!r}.")
     if "passes" in options:
         raise ValueError("'passes' belongs beside 'options', not in it.")
-    options["passes"] = {stage: list(map(pass_from, as_items(entries))) for stage, entries in mapping(parts.get("passes"), "passes").items()}
+    options["passes"] = {
+        stage: list(map(pass_from, as_items(entries)))
+        for stage, entries in mapping(parts.get("passes"), "passes").items()
+    }
     options["cuda_graphs"] = parse_options(mode, options).cuda_graphs
     chosen = choose(model, mapping(parts.get("targets"), "targets", ("by_name", "by_type")))
     if settings.pop("disable", False):
@@ -141,6 +153,8 @@ def apply(model: nn.Module, config: Mapping[str, Any] | str | os.PathLike[str]) 
     for module in chosen.values():
         # Dynamo starts no compilation in a frame of torch.nn's own.
         is_builtin = module.forward.__module__.startswith("torch.nn.")
-        call = torch._dynamo.external_utils.wrap_inline(module._call_impl) if is_builtin else module._call_impl
+        call = (
+            torch._dynamo.external_utils.wrap_inline(module._call_impl) if is_builtin else module._call_impl
+        )
         module._compiled_call_impl = torch.compile(call, backend=backend, options=options, **settings)
     return list(chosen)

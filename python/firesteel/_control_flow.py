@@ -35,7 +35,9 @@ class Cond(torch.autograd.Function):
     """Its backward is another `cond`, in which the branch that was taken runs again."""
 
     @staticmethod
-    def forward(ctx: Any, trace: _core.Trace, branches: list[Body], predicate: Tensor, *operands: Tensor) -> Any:
+    def forward(
+        ctx: Any, trace: _core.Trace, branches: list[Body], predicate: Tensor, *operands: Tensor
+    ) -> Any:
         ctx.trace, ctx.branches = trace, branches
         ctx.save_for_backward(predicate, *operands)
         return tuple(trace.cond(predicate, branches[0], branches[1], list(operands)))
@@ -62,7 +64,12 @@ class Cond(torch.autograd.Function):
 
 
 def cond(
-    trace: _core.Trace, run: Run, predicate: Any, if_true: GraphModule, if_false: GraphModule, operands: Sequence[Any]
+    trace: _core.Trace,
+    run: Run,
+    predicate: Any,
+    if_true: GraphModule,
+    if_false: GraphModule,
+    operands: Sequence[Any],
 ) -> Any:
     if isinstance(predicate, bool):
         return run(if_true if predicate else if_false, operands)
@@ -76,19 +83,29 @@ def cond(
 
         return body
 
-    results = Cond.apply(trace, [branch(if_true), branch(if_false)], as_tensor(predicate), *tensors_of(operands))
+    results = Cond.apply(
+        trace, [branch(if_true), branch(if_false)], as_tensor(predicate), *tensors_of(operands)
+    )
     return tuple(x if kept else trace.item(x) for x, kept in zip(results, is_tensor, strict=True))
 
 
 def while_loop(
-    trace: _core.Trace, run: Run, goes_on: GraphModule, body: GraphModule, carried: Sequence[Any], others: Sequence[Any]
+    trace: _core.Trace,
+    run: Run,
+    goes_on: GraphModule,
+    body: GraphModule,
+    carried: Sequence[Any],
+    others: Sequence[Any],
 ) -> Any:
     operands = [*map(as_tensor, carried), *tensors_of(others)]
     if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
         raise NotImplementedError("the gradient of a loop is not traced")
 
     def as_carried(tensors: list[Tensor]) -> list[Any]:
-        return [x if isinstance(like, Tensor) else trace.item(x) for like, x in zip(carried, tensors, strict=False)]
+        return [
+            x if isinstance(like, Tensor) else trace.item(x)
+            for like, x in zip(carried, tensors, strict=False)
+        ]
 
     def call(graph: GraphModule, tensors: list[Tensor]) -> Any:
         return run(graph, [*as_carried(tensors), *with_tensors(others, tensors[len(carried) :])])

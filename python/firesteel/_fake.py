@@ -31,12 +31,13 @@ class SizeBridge:
         self.found_sizes = False
 
     def export(self, size: Integer) -> Integer:
-        if isinstance(size, int) or (not size.node.is_late() and size < 2):
+        node: Any = getattr(size, "node", None)
+        if isinstance(size, int) or (not node.is_late() and size < 2):
             return int(size)
         name = str(size)
         if name not in self.theirs:
             # A size that depends on data goes over with its made-up value, which stands for the general case.
-            value, source = max(size.node.traced_value(), 2), ConstantSource(f"size{len(self.theirs)}")
+            value, source = max(node.traced_value(), 2), ConstantSource(f"size{len(self.theirs)}")
             symbol = self.shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
             self.theirs[name] = self.shapes.create_symintnode(symbol, hint=value, source=source)
             self.ours[symbol] = size
@@ -88,7 +89,9 @@ class FakeInference:
         if key in self.answers:
             return self.answers[key]
         sizes = SizeBridge()
-        answer = [describe(name, result, sizes, new_size) for result in run_fake(name, overload, values, sizes)]
+        answer = [
+            describe(name, result, sizes, new_size) for result in run_fake(name, overload, values, sizes)
+        ]
         sizes.bring_back_guards()
         if not sizes.found_sizes:
             self.answers[key] = answer
@@ -113,9 +116,11 @@ def run_fake(name: str, overload: str, values: list[Any], sizes: SizeBridge) -> 
 
     with torch.no_grad(), FakeTensorMode(shape_env=sizes.shapes):
         given = list(zip(op._schema.arguments, fake(values), strict=True))
-        results = op(*(x for a, x in given if not a.kwarg_only), **{a.name: x for a, x in given if a.kwarg_only})
+        results = op(
+            *(x for a, x in given if not a.kwarg_only), **{a.name: x for a, x in given if a.kwarg_only}
+        )
 
-    fresh = []
+    fresh: list[Any] = []
     returns = op._schema.returns
     for declared, result in zip(returns, results if len(returns) > 1 else [results], strict=True):
         if not (declared.alias_info and declared.alias_info.is_write):

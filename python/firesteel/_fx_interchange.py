@@ -37,7 +37,7 @@ class Original:
 
 def call_of(node: Node) -> Any:
     """What a node does, whatever its operands are."""
-    return node.target, repr(map_arg((node.args, node.kwargs), lambda _: ...))
+    return node.target, repr(map_arg((node.args, node.kwargs), lambda _: "an operand"))
 
 
 def arguments_for(op: torch._ops.OpOverload, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -75,7 +75,9 @@ class Exporter:
             return self.sizes.export(value)
         return self.nodes[value[0]] if isinstance(value, tuple) else value
 
-    def add(self, position: int, op: str, values: list[Any], results: list[Any], is_opaque: bool, source: Any) -> None:
+    def add(
+        self, position: int, op: str, values: list[Any], results: list[Any], is_opaque: bool, source: Any
+    ) -> None:
         values = self.argument(values)
         returns_sequence = len(results) != 1
         if is_opaque:
@@ -90,9 +92,13 @@ class Exporter:
         node.meta |= {"val": tuple(fakes) if returns_sequence else fakes[0]}
         node.meta["firesteel"] = Original(position, call_of(node), returns_sequence)
         if source is not None:
-            node.meta["stack_trace"] = f'  File "{source.file}", line {source.line}, in forward\n    {source.code}\n'
+            node.meta["stack_trace"] = (
+                f'  File "{source.file}", line {source.line}, in forward\n    {source.code}\n'
+            )
         for k, (identity, _) in enumerate(results):
-            self.nodes[identity] = self.graph.call_function(operator.getitem, (node, k)) if returns_sequence else node
+            self.nodes[identity] = (
+                self.graph.call_function(operator.getitem, (node, k)) if returns_sequence else node
+            )
             self.nodes[identity].meta["val"] = fakes[k]
 
     def export(self, staged: _core.StagedGraph) -> GraphModule:
@@ -123,7 +129,13 @@ def replay(staged: _core.StagedGraph, graph: Graph, sizes: SizeBridge, inputs: l
     values: dict[Node, Any] = dict(zip(placeholders, inputs, strict=True))
 
     def value_of(arg: Any) -> Any:
-        return values[arg] if isinstance(arg, Node) else sizes.bring_back(arg) if isinstance(arg, torch.SymInt) else arg
+        return (
+            values[arg]
+            if isinstance(arg, Node)
+            else sizes.bring_back(arg)
+            if isinstance(arg, torch.SymInt)
+            else arg
+        )
 
     def run(node: Node) -> Any:
         args, kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), value_of)
@@ -150,7 +162,9 @@ def replay(staged: _core.StagedGraph, graph: Graph, sizes: SizeBridge, inputs: l
             continue
         origin = origins[node]
         if origin is None:
-            origin = max((origins[x] or 0 for x in node.all_input_nodes if x.op != "placeholder"), default=None)
+            origin = max(
+                (origins[x] or 0 for x in node.all_input_nodes if x.op != "placeholder"), default=None
+            )
             origins[node] = origin
         if origin is not None:
             staged.take_origin(origin)

@@ -55,7 +55,9 @@ class Interpreter:
         if isinstance(target, torch._ops.HigherOrderOperator):
             return self.call_higher_order(target, args, kwargs)
         if target is operator.pow and isinstance(args[0], torch.SymFloat):
-            return args[0].__float_pow__(torch.sym_float(args[1]))  # `**` would ask for its sign, and so fix it
+            return args[0].__float_pow__(
+                torch.sym_float(args[1])
+            )  # `**` would ask for its sign, and so fix it
         if not isinstance(target, str):
             return target(*args, **kwargs)
         if node.op == "call_method":

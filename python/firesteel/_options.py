@@ -41,7 +41,7 @@ def parse_options(mode: str | None, given: Mapping[str, object]) -> Options:
     values: dict[str, Any] = {"cuda_graphs": mode != "max-autotune-no-cudagraphs", **given}
     values["passes"] = with_inductor_hooks(parse_passes(given.get("passes", {})))
     values["disabled_passes"] = parse_disabled(given.get("disabled_passes", ()), values["passes"])
-    folder = given.get("dump_dir") or os.environ.get("FIRESTEEL_DUMP_DIR")
+    folder: Any = given.get("dump_dir") or os.environ.get("FIRESTEEL_DUMP_DIR")
     if folder and not isinstance(folder, str | os.PathLike):
         raise ValueError(f"Firesteel's option 'dump_dir' is a path, not {folder!r}.")
     values["dump_dir"] = os.fspath(folder) if folder else None

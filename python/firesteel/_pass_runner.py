@@ -1,9 +1,9 @@
-"""Runs the passes of one compilation: it times them, dumps and checks their results, and names the one at fault."""
+"""Runs the passes of one compilation: times, dumps and checks each, and names the one at fault."""
 
 import contextlib
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,12 +29,15 @@ def require_same_numbers(before: Sequence[Any], after: Sequence[Any]) -> None:
         relative = TOLERANCE.get(old.dtype, 0)
         scale = float(old.nan_to_num(0, 0, 0).double().square().mean().sqrt()) if relative else 0
         if not torch.allclose(new, old, rtol=relative, atol=relative * scale, equal_nan=True):
-            raise ValueError(f"it changes the numbers of output {position}, by up to {float((new.double() - old.double()).abs().max()):.3g}")
+            worst = float((new.double() - old.double()).abs().max())
+            raise ValueError(f"it changes the numbers of output {position}, by up to {worst:.3g}")
 
 
 def made_up(described: Any) -> Tensor:
     shape, strides, dtype, device = described
-    shape, strides = ([x if isinstance(x, int) else x.node.traced_value() for x in part] for part in (shape, strides))
+    shape, strides = (
+        [x if isinstance(x, int) else x.node.traced_value() for x in part] for part in (shape, strides)
+    )
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
     values = torch.rand(span) + 0.5 if dtype.is_floating_point else torch.zeros(span)
     return values.to(device, dtype).as_strided(shape, strides)
@@ -43,7 +46,7 @@ def made_up(described: Any) -> Tensor:
 class PassRunner:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.seconds: Counter[str] = Counter()
+        self.seconds: defaultdict[str, float] = defaultdict(float)
         self.matches: Counter[str] = Counter()
         self.near_misses: dict[str, list[str]] = {}
         self.real_inputs: list[Tensor] = []
@@ -60,7 +63,9 @@ class PassRunner:
             return
         if self.folder is None:
             Path(self.options.dump_dir).mkdir(parents=True, exist_ok=True)
-            self.folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.options.dump_dir))
+            self.folder = Path(
+                tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.options.dump_dir)
+            )
         plain = "".join(letter if letter.isalnum() else "_" for letter in name)[:80]
         (self.folder / f"{self.dumps:03}-{self.stage}-{plain}.txt").write_text(text, encoding="utf-8")
         self.dumps, self.last_dump = self.dumps + 1, text
@@ -70,7 +75,9 @@ class PassRunner:
         """`evaluate` runs the graph as it then is."""
 
         def numbers() -> Sequence[Any]:
-            with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()):
+            with torch.random.fork_rng(
+                range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+            ):
                 return evaluate()
 
         checks = self.options.check_passes and each not in TIDYING
@@ -81,7 +88,9 @@ class PassRunner:
             self.seconds[name_of(each)] += time.perf_counter() - began
             require_same_numbers(before, numbers() if checks else ())
         except Exception as error:
-            raise _core.CompileError(f"The pass {name_of(each)!r} failed in the stage {self.stage}: {error}") from error
+            raise _core.CompileError(
+                f"The pass {name_of(each)!r} failed in the stage {self.stage}: {error}"
+            ) from error
         if misses := getattr(each, "near_misses", None):
             self.near_misses[name_of(each)] = misses
 
@@ -95,7 +104,11 @@ class PassRunner:
             early = [each for each in self.passes_at("pre_grad") if isinstance(each, NativePass)]
             stages = {kind: [*TIDYING, *early, *self.passes_at(kind)]}
         else:
-            stages = {f"pre_{kind}": self.passes_at(f"pre_{kind}"), kind: [*BUILT_IN], f"post_{kind}": self.passes_at(f"post_{kind}")}
+            stages = {
+                f"pre_{kind}": self.passes_at(f"pre_{kind}"),
+                kind: [*BUILT_IN],
+                f"post_{kind}": self.passes_at(f"post_{kind}"),
+            }
         inputs = self.inputs_for(graph, kind) if self.options.check_passes else []
         self.stage = kind
         if self.wants_text:
@@ -112,7 +125,10 @@ class PassRunner:
         """The call's own tensors. Gradients and saved values do not exist yet, and are made up."""
         real = iter(self.real_inputs if kind != "backward" else ())
         with torch.random.fork_rng(()):
-            return [made_up(described) if (x := next(real, None)) is None else x for _, described in graph.describe()[0]]
+            return [
+                made_up(described) if (x := next(real, None)) is None else x
+                for _, described in graph.describe()[0]
+            ]
 
 
 def run_pass(each: Pass, graph: _core.StagedGraph) -> int:

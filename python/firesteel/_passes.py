@@ -40,7 +40,9 @@ class FxPass:
         """Gives the number of rewrites that the pass reports, or else whether it changed anything."""
         before = str(module.graph)
         takes_module = any(kind.__name__ == "CustomGraphModulePass" for kind in type(self.function).__mro__)
-        count = (self.function if callable(self.function) else self.function.apply)(module if takes_module else module.graph)
+        count = (self.function if callable(self.function) else self.function.apply)(
+            module if takes_module else module.graph
+        )
         return count if type(count) is int else int(str(module.graph) != before)
 
 
@@ -95,5 +97,8 @@ def with_inductor_hooks(passes: Mapping[str, tuple[Pass, ...]]) -> dict[str, tup
     for setting, stages in INDUCTOR_HOOKS.items():
         hooks = getattr(config, setting) or ()
         for stage in stages:
-            merged[stage] = (*merged.get(stage, ()), *map(as_pass, hooks if isinstance(hooks, list | tuple) else [hooks]))
+            merged[stage] = (
+                *merged.get(stage, ()),
+                *map(as_pass, hooks if isinstance(hooks, list | tuple) else [hooks]),
+            )
     return merged

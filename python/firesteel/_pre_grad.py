@@ -41,9 +41,16 @@ def infer_examples(module: GraphModule, known: dict[Node, str]) -> None:
             node.meta["stack_trace"] = next(iter(node.users)).meta.get("stack_trace")
     for node in module.graph.nodes:
         is_as_before = known.get(node) == signature_of(node)
-        if mode is None or not node.op.startswith("call_") or (is_as_before and changed.isdisjoint(node.all_input_nodes)):
+        if (
+            mode is None
+            or not node.op.startswith("call_")
+            or (is_as_before and changed.isdisjoint(node.all_input_nodes))
+        ):
             continue
-        args, kwargs = map_arg((node.args, node.kwargs), lambda x: example_of(x) if x.op != "get_attr" else getattr(module, str(x.target)))
+        args, kwargs = map_arg(
+            (node.args, node.kwargs),
+            lambda x: example_of(x) if x.op != "get_attr" else getattr(module, str(x.target)),
+        )
         try:
             with mode, torch.no_grad():
                 value = getattr(torch.fx.Interpreter(module), node.op)(node.target, args, kwargs)
@@ -59,7 +66,7 @@ def signature_of(node: Node) -> str:
 
 
 def replace_in(module: GraphModule, rule: Replace, survey: Survey) -> int:
-    """Matches in the trace of the graph, so that any spelling of an op will do, and edits the graph itself."""
+    """Matches in the graph's trace, so that any spelling of an op will do, and edits the graph itself."""
     interpreter = survey(module)
     if interpreter is None:
         return 0
@@ -82,7 +89,10 @@ def replace_in(module: GraphModule, rule: Replace, survey: Survey) -> int:
         inputs = [holders[each][0] for each in input_ids]
         first, last = (choose(map(order.__getitem__, inner)) for choose in (min, max))
         place = min(outputs, key=order.__getitem__)
-        if any(first <= border <= last for border in borders) or max(map(order.__getitem__, inputs)) >= order[place]:
+        if (
+            any(first <= border <= last for border in borders)
+            or max(map(order.__getitem__, inputs)) >= order[place]
+        ):
             continue
         with graph.inserting_before(place):
             call = graph.call_function(as_node_target(rule), tuple(rule.arguments(inputs, numbers)))
@@ -100,7 +110,9 @@ def replace_in(module: GraphModule, rule: Replace, survey: Survey) -> int:
 
 def changes_autograd(node: Node) -> bool:
     name = getattr(node.target, "__name__", str(node.target))
-    return isinstance(node.target, torch._ops.HigherOrderOperator) or name.endswith(("grad_enabled", "autocast"))
+    return isinstance(node.target, torch._ops.HigherOrderOperator) or name.endswith(
+        ("grad_enabled", "autocast")
+    )
 
 
 def as_node_target(rule: Replace) -> Callable[..., list[Tensor]]:
@@ -110,8 +122,12 @@ def as_node_target(rule: Replace) -> Callable[..., list[Tensor]]:
     return replacement
 
 
-def run_pre_grad(original: GraphModule, args: Sequence[Any], runner: PassRunner, survey: Survey) -> GraphModule:
-    passes = [each for each in runner.enabled(runner.passes_at("pre_grad")) if not isinstance(each, NativePass)]
+def run_pre_grad(
+    original: GraphModule, args: Sequence[Any], runner: PassRunner, survey: Survey
+) -> GraphModule:
+    passes = [
+        each for each in runner.enabled(runner.passes_at("pre_grad")) if not isinstance(each, NativePass)
+    ]
     if runner.wants_text:
         runner.dump("dynamo", original.print_readable(print_output=False))
     if not passes:
@@ -125,11 +141,13 @@ def run_pre_grad(original: GraphModule, args: Sequence[Any], runner: PassRunner,
     for each in passes:
         known, types = {node: signature_of(node) for node in module.graph.nodes}, output_types(module)
         with runner.running(each, evaluate):
-            runner.matches[name_of(each)] += each.edit(module) if isinstance(each, FxPass) else replace_in(module, each, survey)
+            runner.matches[name_of(each)] += (
+                each.edit(module) if isinstance(each, FxPass) else replace_in(module, each, survey)
+            )
             module.graph.lint()
             infer_examples(module, known)
-            if output_types(module) != types:
-                raise ValueError(f"{module.graph.output_node().format_node()} gives {output_types(module)}, and gave {types}")
+            if (now := output_types(module)) != types:
+                raise ValueError(f"{module.graph.output_node().format_node()} gives {now}, and gave {types}")
         module.recompile()
         if runner.wants_text:
             runner.dump(name_of(each), module.print_readable(print_output=False))

@@ -29,7 +29,9 @@ class Replace:
     ) -> None:
         for example in example_inputs:
             if not isinstance(example, Tensor) and type(example) not in (int, float):
-                raise TypeError(f"The example inputs of {name!r} must be tensors or numbers, not {example!r}.")
+                raise TypeError(
+                    f"The example inputs of {name!r} must be tensors or numbers, not {example!r}."
+                )
         self.search, self.replacement, self.when, self.__name__ = search, replacement, when, name
         self.is_tensor = [isinstance(x, Tensor) for x in example_inputs]
         self.numbers = [x for x in example_inputs if not isinstance(x, Tensor)]
@@ -47,8 +49,12 @@ class Replace:
 
     def find(self, graph: _core.StagedGraph, applies: bool) -> Any:
         if self.example is None:
-            self.example = graph.trace_example(self.types, lambda x: as_list(self.search(*self.arguments(x, self.numbers))))
-        found, self.near_misses = graph.replace(self.example, self.numbers, self.trace_search, self.trace_replacement, applies)
+            self.example = graph.trace_example(
+                self.types, lambda x: as_list(self.search(*self.arguments(x, self.numbers)))
+            )
+        found, self.near_misses = graph.replace(
+            self.example, self.numbers, self.trace_search, self.trace_replacement, applies
+        )
         return found
 
     def trace_search(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
@@ -57,7 +63,11 @@ class Replace:
             return []
         try:
             return as_list(self.search(*args))
-        except (RuntimeError, IndexError, ValueError):  # it is not defined for such inputs, so they are no match
+        except (
+            RuntimeError,
+            IndexError,
+            ValueError,
+        ):  # it is not defined for such inputs, so they are no match
             return []
 
     def trace_replacement(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:

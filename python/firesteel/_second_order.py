@@ -28,12 +28,18 @@ class Rerun:
     ) -> None:
         self.graph, self.training, self.compile_graph = graph, training, compile_graph
         self.count = len(args)
-        self.objects = {k: x for k, x in enumerate(args) if not isinstance(x, Tensor | int | float) or type(x) is bool}
+        self.objects = {
+            k: x for k, x in enumerate(args) if not isinstance(x, Tensor | int | float) or type(x) is bool
+        }
         self.compiled: Callable[..., Any] | None = None
 
-    def __call__(self, args: list[Any], seeds: list[Tensor], tangents: list[Tensor | None]) -> list[Tensor | None]:
+    def __call__(
+        self, args: list[Any], seeds: list[Tensor], tangents: list[Tensor | None]
+    ) -> list[Tensor | None]:
         if self.training.reads_what_it_overwrites:
-            raise RuntimeError("create_graph=True needs the inputs of a compiled graph that has changed them in place")
+            raise RuntimeError(
+                "create_graph=True needs the inputs of a compiled graph that has changed them in place"
+            )
         flat = [*(self.objects.get(k, x) for k, x in enumerate(args[: self.count])), *seeds, *tangents]
         self.compiled = self.compiled or self.compile_graph(as_graph(self.gradients, len(flat)))
         return list(self.compiled(*flat))
@@ -49,7 +55,9 @@ class Rerun:
         inputs = [args[position] for position in training.gradient_arguments]
         for position in training.written_arguments:
             args[position] = args[position].clone()
-        results = [x for x in self.graph(*args) if isinstance(x, Tensor | torch.SymInt | torch.SymBool)]
+        results: list[Any] = [
+            x for x in self.graph(*args) if isinstance(x, Tensor | torch.SymInt | torch.SymBool)
+        ]
 
         outputs, tangents = [], []
         for source, tangent in zip(training.differentiable, flat[first_tangent:], strict=True):

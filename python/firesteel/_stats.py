@@ -75,12 +75,22 @@ def recording() -> Iterator[list[Compilation]]:
         _listener.reset(token)
 
 
-def record_program(variant: _core.Variant, seconds: dict[str, float], matches: dict[str, int], near_misses: dict[str, list[str]], why_fixed: str | None) -> None:
+def record_program(
+    variant: _core.Variant,
+    seconds: dict[str, float],
+    matches: dict[str, int],
+    near_misses: dict[str, list[str]],
+    why_fixed: str | None,
+) -> None:
     steps = [Step(*step) for step in variant.steps()]
     steps += [Step(*step, is_backward=True) for step in variant.backward_steps()]
     for stage, taken in variant.times().items():
         seconds[stage] = seconds.get(stage, 0) + taken
-    _record(Compilation(seconds, steps, variant, matches=dict(matches), near_misses=near_misses, why_fixed=why_fixed))
+    _record(
+        Compilation(
+            seconds, steps, variant, matches=dict(matches), near_misses=near_misses, why_fixed=why_fixed
+        )
+    )
 
 
 def record_untraced(why: str, seconds: dict[str, float]) -> None:

@@ -35,7 +35,7 @@ def dynamism_of(example: object) -> Dynamism:
     def name(size: object) -> tuple[str, int, bool] | None:
         if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
             return None
-        known = size.node.shape_env.var_to_range.get(size.node.expr)
+        known = size.node.shape_env and size.node.shape_env.var_to_range.get(size.node.expr)
         least = int(max(known.lower, -(2**62))) if known else -(2**62)
         return str(size.node.expr), least, bool(free_unbacked_symbols(size.node.expr))
 
@@ -65,7 +65,10 @@ def state_restored() -> Iterator[None]:
 @contextlib.contextmanager
 def autograd_on_this_thread() -> Iterator[None]:
     """The trace belongs to one thread, and the user's saved-tensor hooks are for real tensors."""
-    with torch.autograd.set_multithreading_enabled(False), torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
+    ):
         yield
 
 
@@ -95,7 +98,11 @@ def completion_for(outputs: Sequence[Any], grad_mode: bool | None) -> Completion
 
 
 def trace_graph(
-    graph: GraphModule, args: tuple[Any, ...], dynamism: list[Dynamism], changing: list[int], overlaps: list[_core.Overlap]
+    graph: GraphModule,
+    args: tuple[Any, ...],
+    dynamism: list[Dynamism],
+    changing: list[int],
+    overlaps: list[_core.Overlap],
 ) -> Attempt:
     trace = _core.Trace(args, dynamism, overlaps, changing, FakeInference())
     interpreter = Interpreter(trace)
@@ -156,7 +163,9 @@ class VariantBuilder:
         if training := variant.training():
             plain = Options(cuda_graphs=self.options.cuda_graphs)
             variant.set_rerun(Rerun(graph, args, training, functools.partial(compile_graph, options=plain)))
-        _stats.record_program(variant, seconds | runner.seconds, +runner.matches, runner.near_misses, attempt.why_fixed)
+        _stats.record_program(
+            variant, seconds | runner.seconds, +runner.matches, runner.near_misses, attempt.why_fixed
+        )
         return variant, attempt.completion
 
     def changing_elements(self, args: tuple[Any, ...]) -> list[int]:

@@ -20,7 +20,8 @@ class KernelPool {
     return found == kernels_.end() ? nullptr : found->second.lock();
   }
 
-  void add(const std::string& prefix, const std::vector<NamedKernel>& names, const CompiledKernels& compiled) {
+  void add(const std::string& prefix, const std::vector<NamedKernel>& names,
+           const CompiledKernels& compiled) {
     const std::scoped_lock lock(mutex_);
     std::erase_if(kernels_, [](const auto& entry) { return entry.second.expired(); });
     for (size_t k = 0; k < names.size(); ++k) kernels_[prefix + names[k].name] = compiled.kernels[k];
@@ -56,12 +57,14 @@ std::vector<std::vector<size_t>> deal(std::vector<size_t> missing, const std::ve
 }  // namespace
 
 NamedKernel named(const Kernel& kernel) {
-  const bool reduces = std::ranges::any_of(kernel.stages, [](const Stage& stage) { return stage.form == Stage::Form::Reduce; });
+  const bool reduces = std::ranges::any_of(
+      kernel.stages, [](const Stage& stage) { return stage.form == Stage::Form::Reduce; });
   const Stage::Form form = reduces ? Stage::Form::Reduce : kernel.stages[0].form;
   return {&kernel, concat("firesteel_", name_of(form), '_', digest(concat(kernel)))};
 }
 
-CompiledKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels, int64_t threads) {
+CompiledKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,
+                                int64_t threads) {
   static auto* pool = new KernelPool();  // programs may outlive static destructors
   const std::string prefix = concat(digest(generator.identity()), generator.place());
   CompiledKernels result;
@@ -80,7 +83,8 @@ CompiledKernels compile_kernels(const Generator& generator, const std::vector<Na
   };
   std::vector<std::future<std::string>> objects;
   for (const std::vector<size_t>& batch : batches)
-    objects.push_back(std::async(objects.empty() ? std::launch::deferred : std::launch::async, compile, batch));
+    objects.push_back(
+        std::async(objects.empty() ? std::launch::deferred : std::launch::async, compile, batch));
   for (size_t number = 0; number < batches.size(); ++number) {
     const std::shared_ptr<void> code = generator.load(objects[number].get());
     for (const size_t k : batches[number]) result.kernels[k] = generator.bind(kernels[k], code);

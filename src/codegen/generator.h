@@ -33,7 +33,8 @@ class Generator {
   /// Gives one object file. Several threads may call this at once.
   virtual std::string compile(std::span<const NamedKernel> kernels) const = 0;
   virtual std::shared_ptr<void> load(const std::string& object) const = 0;
-  virtual std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel, std::shared_ptr<void> code) const = 0;
+  virtual std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel,
+                                                   std::shared_ptr<void> code) const = 0;
   /// The generated code, for people to read.
   virtual std::string listing(const NamedKernel& kernel) const = 0;
 };
@@ -44,6 +45,7 @@ struct CompiledKernels {
 };
 
 /// Compiles, on up to `threads` threads, those kernels that no live program has compiled yet.
-CompiledKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels, int64_t threads);
+CompiledKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,
+                                int64_t threads);
 
 }  // namespace firesteel

@@ -219,9 +219,13 @@ Tensor scatter(Combiner combiner, Tensor base, Tensor updates, const Sizes& inde
 }
 
 Value* standing_for(Builder& builder, Value* value, const Value& old) {
-  if (!can_stand_for(value->type, old.type)) fail(value->type, " cannot stand for ", old.type, old.producer ? ", the result of " + describe(*old.producer) : "");
+  if (!can_stand_for(value->type, old.type))
+    fail(value->type, " cannot stand for ", old.type,
+         old.producer ? ", the result of " + describe(*old.producer) : "");
   if (value->type.sizes == old.type.sizes && value->type.strides == old.type.strides) return value;
-  return builder.graph().append({.op = "aten::clone", .args = {value, {}}, .origin = builder.origin()}, {old.type})->result();
+  return builder.graph()
+      .append({.op = "aten::clone", .args = {value, {}}, .origin = builder.origin()}, {old.type})
+      ->result();
 }
 
 Tensor restride(Tensor x, const Sizes& strides) {

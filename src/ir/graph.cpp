@@ -2,9 +2,9 @@
 
 #include <bit>
 
+#include <algorithm>
 #include "support/numbers.h"
 #include "support/text.h"
-#include <algorithm>
 
 namespace firesteel {
 namespace {
@@ -50,7 +50,8 @@ bool Attribute::operator==(const Attribute& other) const {
 }
 
 std::string Node::device() const {
-  const auto seen = std::ranges::find_if(results, [](const Value* value) { return value->type.device != kOpaqueDevice; });
+  const auto seen =
+      std::ranges::find_if(results, [](const Value* value) { return value->type.device != kOpaqueDevice; });
   return seen == results.end() ? "cpu" : (*seen)->type.device;
 }
 
@@ -75,10 +76,10 @@ Node* Graph::append(Node node, std::vector<TensorType> result_types) {
   Node* added = nodes.emplace_back(std::make_unique<Node>(std::move(node))).get();
   added->results.clear();
   for (TensorType& type : result_types) {
- type.is_aligned = true;
- type.is_given_up = false;
- added->results.push_back(add_value(std::move(type), added));
-}
+    type.is_aligned = true;
+    type.is_given_up = false;
+    added->results.push_back(add_value(std::move(type), added));
+  }
   return added;
 }
 

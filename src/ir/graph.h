@@ -30,7 +30,8 @@ struct TensorType : Layout {
   bool is_given_up = false;  // nothing else holds it, so releasing it frees it
 
   bool operator==(const TensorType& other) const {
-    return Layout::operator==(other) && dtype == other.dtype && device == other.device && is_number == other.is_number;
+    return Layout::operator==(other) && dtype == other.dtype && device == other.device &&
+           is_number == other.is_number;
   }
 };
 

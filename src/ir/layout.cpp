@@ -61,7 +61,8 @@ Expr Layout::span() const {
 }
 
 bool may_be_equal(std::span<const Expr> a, std::span<const Expr> b) {
-  return std::ranges::equal(a, b, [](const Expr& x, const Expr& y) { return x.is_late() || y.is_late() || x.hint() == y.hint(); });
+  return std::ranges::equal(
+      a, b, [](const Expr& x, const Expr& y) { return x.is_late() || y.is_late() || x.hint() == y.hint(); });
 }
 
 Expr wrapped_index(const Expr& index, const Expr& size, const Expr& limit, Assumptions& assume) {

@@ -30,7 +30,8 @@ enum class MemoryFormat : uint8_t { Contiguous, Preserve, ChannelsLast, Channels
 
 /// Sizes that differ as expressions may be equal by a guard or a check, so the traced values decide.
 bool may_be_equal(std::span<const Expr> a, std::span<const Expr> b);
-/// An index that may count from the end of `size`, as one in [0, limit). It is checked, at run time if need be.
+/// An index that may count from the end of `size`, as one in [0, limit). It is checked, at run time if need
+/// be.
 Expr wrapped_index(const Expr& index, const Expr& size, const Expr& limit, Assumptions& assume);
 
 Dims all_dims(int rank);

@@ -8,7 +8,8 @@ namespace {
 
 class Parser {
  public:
-  Parser(Scanner& scan, int depth, Sizes symbols = {}) : scan_(scan), depth_(depth), symbols_(std::move(symbols)) {}
+  Parser(Scanner& scan, int depth, Sizes symbols = {})
+      : scan_(scan), depth_(depth), symbols_(std::move(symbols)) {}
 
   Graph parse() && {
     if (!scan_.accept_word("graph")) scan_.error("expected 'graph'");
@@ -20,7 +21,8 @@ class Parser {
       define(name, graph_.add_input(std::move(type)));
     });
     scan_.expect("{");
-    while (!scan_.accept_word("return")) scan_.peek_word() == "define" || scan_.peek_word() == "check" ? size_rule() : node();
+    while (!scan_.accept_word("return"))
+      scan_.peek_word() == "define" || scan_.peek_word() == "check" ? size_rule() : node();
     list("}", [&] { output(); });
     return std::move(graph_);
   }
@@ -116,7 +118,7 @@ class Parser {
     if (letter == 'i') return Expr::index(id, enclosed_expr("<", ">"));
     if (letter == 't') return Expr::data(id, enclosed_expr("<", ">"));
     if (id >= std::ssize(symbols_)) scan_.error("s", id, " is not declared");
-return symbols_[id];
+    return symbols_[id];
   }
 
   Sizes sizes() {
@@ -212,7 +214,8 @@ return symbols_[id];
     }
     if (scan_.accept_word("fallback")) parsed.fallback_reason = enclosed_string();
     parsed.origin.is_backward = scan_.accept_word("backward");
-    if (scan_.accept_word("checkpoint")) parsed.origin.checkpoint = static_cast<int>(enclosed_expr("(", ")").constant());
+    if (scan_.accept_word("checkpoint"))
+      parsed.origin.checkpoint = static_cast<int>(enclosed_expr("(", ")").constant());
     if (scan_.accept_word("from")) parsed.origin.op = enclosed_string();
     if (!scan_.accept_word("at")) return;
     SourceLine source;
@@ -234,7 +237,7 @@ return symbols_[id];
     } else if (scan_.accept_word("saved")) {
       parsed.has_any_layout = true;
     } else {
-parsed.strides = scan_.accept_word("strides") ? sizes() : contiguous_strides(parsed.value->type.sizes);
+      parsed.strides = scan_.accept_word("strides") ? sizes() : contiguous_strides(parsed.value->type.sizes);
     }
     graph_.outputs.push_back(std::move(parsed));
   }

@@ -53,7 +53,9 @@ inline constexpr std::array kPrimitives = {
 };
 
 /// Each element of its result can be computed alone, wherever it is used.
-constexpr bool is_elementwise(Primitive primitive) { return primitive >= Primitive::Empty && primitive <= Primitive::Piecewise; }
+constexpr bool is_elementwise(Primitive primitive) {
+  return primitive >= Primitive::Empty && primitive <= Primitive::Piecewise;
+}
 
 constexpr const PrimitiveInfo& info(Primitive primitive) {
   return kPrimitives[static_cast<size_t>(primitive)];

@@ -27,7 +27,8 @@ class Printer {
     for (const auto& node : graph_.nodes) print_node(*node);
     for (const SizeRule& rule : std::span(graph_.late.rules).subspan(graph_.inherited_rules)) {
       if (rule.symbol >= 0) out_ << indent_ << "  define s" << rule.symbol << " = " << rule.expr << '\n';
-      if (rule.symbol < 0) out_ << indent_ << "  check " << rule.expr << ' ' << std::quoted(rule.message) << '\n';
+      if (rule.symbol < 0)
+        out_ << indent_ << "  check " << rule.expr << ' ' << std::quoted(rule.message) << '\n';
     }
     write_list(out_ << indent_ << "  return ", graph_.outputs,
                [&](const Output& output) { print_output(output); });
@@ -84,8 +85,8 @@ class Printer {
       out_ << " into ";
       use(output.into_input);
     } else if (output.has_any_layout) {
- out_ << " saved";
- } else if (output.strides != contiguous_strides(output.value->type.sizes)) {
+      out_ << " saved";
+    } else if (output.strides != contiguous_strides(output.value->type.sizes)) {
       out_ << " strides" << output.strides;
     }
   }

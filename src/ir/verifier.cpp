@@ -45,7 +45,7 @@ void verify_signature(const Node& node) {
 }
 
 void verify_sizes(std::span<const Expr> found, std::span<const Expr> expected) {
-if (may_be_equal(found, expected)) return;
+  if (may_be_equal(found, expected)) return;
   fail("found sizes [", join(found), "] where [", join(expected), "] are needed");
 }
 
@@ -163,7 +163,8 @@ void verify_outputs(std::span<const Output> before, std::span<const Output> afte
   for (size_t k = 0; k < before.size(); ++k) {
     const Value& value = *after[k].value;
     if (!can_stand_for(value.type, before[k].value->type))
-      fail("output ", k, value.producer ? ", the result of " + describe(*value.producer) + "," : "", " is ", value.type, ", and was ", before[k].value->type);
+      fail("output ", k, value.producer ? ", the result of " + describe(*value.producer) + "," : "", " is ",
+           value.type, ", and was ", before[k].value->type);
   }
 }
 

@@ -10,8 +10,8 @@ void verify_results(const Node& node, const Tensors& results) {
          node.results.size());
   for (size_t k = 0; k < results.size(); ++k) {
     const TensorType& declared = node.results[k]->type;
-    ensure(can_stand_for(results[k].value->type, declared),
-           "its result is ", results[k].value->type, ", not ", declared);
+    ensure(can_stand_for(results[k].value->type, declared), "its result is ", results[k].value->type,
+           ", not ", declared);
   }
 }
 
@@ -27,7 +27,7 @@ Tensors decompose_node(Call& call, FunctionRef<Value*(Value*)> lowered) {
   if (node.primitive == Primitive::None) return call.by_library();
   Node kept = node;
   kept.replace_operands(lowered);
-  
+
   Tensors results;
   for (Value* result : call.graph().append(std::move(kept), types_of(node.results))->results)
     results.push_back(call.wrap(result));
@@ -50,11 +50,13 @@ void decompose(Graph& graph, PassContext& context) {
     for (const Attribute& arg : node->args) {
       if (arg.is<Subgraph>()) decompose(*arg.as<Subgraph>(), context);
     }
-    if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op) && !node->op.starts_with("flow::"))
+    if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op) &&
+        !node->op.starts_with("flow::"))
       node->fallback_reason = "it has no lowering";
-    
-    Call call(Builder(graph, context.assume, {node->origin.source, node->op}, node->device()), *node,
-              context.capabilities, lowered, uses);
+
+    Call call(Builder(graph, context.assume, {node->origin.source, node->op, node->origin.is_backward},
+                      node->device()),
+              *node, context.capabilities, lowered, uses);
     context.assume.place = [&] { return describe(*node); };
     try {
       const Tensors results = decompose_node(call, lowered);

@@ -31,13 +31,15 @@ std::vector<Value*> inline_graph(Builder& builder, const Graph& part, std::span<
     for (size_t k = 0; k < node->results.size(); ++k) images[node->results[k]->id] = added->results[k];
   }
   std::vector<SizeRule>& rules = builder.assume().late().rules;
-  rules.insert(rules.end(), part.late.rules.begin() + static_cast<int64_t>(part.inherited_rules), part.late.rules.end());
+  rules.insert(rules.end(), part.late.rules.begin() + static_cast<int64_t>(part.inherited_rules),
+               part.late.rules.end());
   std::vector<Value*> outputs;
   for (const Output& output : part.outputs) outputs.push_back(images[output.value->id]);
   return outputs;
 }
 
-Editor::Editor(Graph& graph, Assumptions& assume) : graph_(graph), assume_(assume), users_(graph.value_count()) {
+Editor::Editor(Graph& graph, Assumptions& assume)
+    : graph_(graph), assume_(assume), users_(graph.value_count()) {
   positions_.reserve(graph.nodes.size());
   for (const auto& node : graph.nodes) add(node.get(), static_cast<double>(positions_.size()));
   for (const Output& output : graph.outputs) users_[output.value->id].push_back(nullptr);
@@ -77,29 +79,40 @@ bool Editor::depends_on(const Match& match, double first) const {
 }
 
 std::optional<std::string> Editor::obstacle(const Match& match) const {
-  const auto [first, last] = std::ranges::minmax(match.nodes, {}, [&](const Node* node) { return positions_.at(node); });
-  const auto is_outside = [&](const Node* user) { return user == nullptr || (is_alive(user) && !contains(match.nodes, user)); };
+  const auto [first, last] =
+      std::ranges::minmax(match.nodes, {}, [&](const Node* node) { return positions_.at(node); });
+  const auto is_outside = [&](const Node* user) {
+    return user == nullptr || (is_alive(user) && !contains(match.nodes, user));
+  };
   for (const Node* node : match.nodes) {
-    if (node->origin.is_backward != first->origin.is_backward) return "it reaches from the forward into the backward";
-    if (!node->mutated_args.empty() || !node->binds.empty()) return concat(describe(*node), " has an effect that would be lost");
+    if (node->origin.is_backward != first->origin.is_backward)
+      return "it reaches from the forward into the backward";
+    if (!node->mutated_args.empty() || !node->binds.empty())
+      return concat(describe(*node), " has an effect that would be lost");
     for (const Value* result : node->results) {
-      if (!contains(match.outputs, result) && std::ranges::any_of(users_[result->id], is_outside) && !may_stay(*node, match))
+      if (!contains(match.outputs, result) && std::ranges::any_of(users_[result->id], is_outside) &&
+          !may_stay(*node, match))
         return concat("the result of ", describe(*node), " is needed elsewhere");
     }
   }
   const auto is_between = [&](const Node* node) {
-    return is_alive(node) && !node->mutated_args.empty() && positions_.at(node) > positions_.at(first) && positions_.at(node) < positions_.at(last);
+    return is_alive(node) && !node->mutated_args.empty() && positions_.at(node) > positions_.at(first) &&
+           positions_.at(node) < positions_.at(last);
   };
-  if (std::ranges::any_of(match.nodes, &Node::ordered) && std::ranges::any_of(ordered_, is_between)) return "a mutation lies between its ops";
+  if (std::ranges::any_of(match.nodes, &Node::ordered) && std::ranges::any_of(ordered_, is_between))
+    return "a mutation lies between its ops";
   if (depends_on(match, positions_.at(first))) return "one of its inputs depends on one of its outputs";
   return std::nullopt;
 }
 
 void Editor::replace(const Match& match, const Graph& replacement) {
-  ensure(replacement.outputs.size() == match.outputs.size(), "the replacement returns ", replacement.outputs.size(), " tensors, not ", match.outputs.size());
-  const Node* earliest = std::ranges::min(match.outputs, {}, [&](const Value* value) { return position_of(value); })->producer;
+  ensure(replacement.outputs.size() == match.outputs.size(), "the replacement returns ",
+         replacement.outputs.size(), " tensors, not ", match.outputs.size());
+  const Node* earliest =
+      std::ranges::min(match.outputs, {}, [&](const Value* value) { return position_of(value); })->producer;
   const double position = positions_.at(earliest) - 0x1p-12;
-  const bool is_in_order = std::ranges::all_of(match.inputs, [&](const Value* input) { return position_of(input) <= position; });
+  const bool is_in_order =
+      std::ranges::all_of(match.inputs, [&](const Value* input) { return position_of(input) <= position; });
 
   const size_t first_new = graph_.nodes.size();
   Builder builder(graph_, assume_, earliest->origin, earliest->result()->type.device);
@@ -113,7 +126,8 @@ void Editor::replace(const Match& match, const Graph& replacement) {
     for (Node* user : std::exchange(users_[match.outputs[k]->id], {})) {
       if (user != nullptr && (!is_alive(user) || contains(match.nodes, user))) continue;
       if (user != nullptr) user->replace_operands(redirect);
-      for (Output& output : user == nullptr ? std::span(graph_.outputs) : std::span<Output>()) output.value = redirect(output.value);
+      for (Output& output : user == nullptr ? std::span(graph_.outputs) : std::span<Output>())
+        output.value = redirect(output.value);
       users_[values[k]->id].push_back(user);
     }
   }
@@ -132,10 +146,11 @@ void Editor::sort() {
   std::ranges::stable_sort(alive, {}, [&](const Node* node) { return positions_.at(node); });
   std::unordered_map<const Node*, double> placed;
   for (const Node* root : alive) {
-for (std::vector<const Node*> pending{root}; !pending.empty();) {
+    for (std::vector<const Node*> pending{root}; !pending.empty();) {
       const Node* node = pending.back();
       for (const Value* operand : placed.contains(node) ? std::vector<Value*>() : node->operands()) {
-        if (operand->producer != nullptr && !placed.contains(operand->producer)) pending.push_back(operand->producer);
+        if (operand->producer != nullptr && !placed.contains(operand->producer))
+          pending.push_back(operand->producer);
       }
       if (pending.back() != node) continue;
       placed.try_emplace(node, static_cast<double>(placed.size()));
@@ -148,7 +163,8 @@ for (std::vector<const Node*> pending{root}; !pending.empty();) {
 void Editor::finish() {
   std::vector<std::pair<double, std::unique_ptr<Node>>> alive;
   for (std::unique_ptr<Node>& node : std::exchange(graph_.nodes, {})) {
-    if (const auto found = positions_.find(node.get()); found != positions_.end()) alive.emplace_back(found->second, std::move(node));
+    if (const auto found = positions_.find(node.get()); found != positions_.end())
+      alive.emplace_back(found->second, std::move(node));
   }
   std::ranges::stable_sort(alive, {}, [](const auto& entry) { return entry.first; });
   for (auto& [position, node] : alive) graph_.nodes.push_back(std::move(node));

@@ -34,7 +34,9 @@ class Editor {
   void finish();
 
  private:
-  double position_of(const Value* value) const { return value->producer ? positions_.at(value->producer) : -1; }
+  double position_of(const Value* value) const {
+    return value->producer ? positions_.at(value->producer) : -1;
+  }
   bool depends_on(const Match& match, double first) const;
   void add(Node* node, double position);
   void remove(Node* node);

@@ -2,25 +2,31 @@
 #include <cmath>
 #include <numbers>
 
+#include <algorithm>
 #include "ir/ops/op_table.h"
 #include "passes/editor.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
-#include <algorithm>
 
 namespace firesteel {
 namespace {
 
 const Node* made_by(const Value* value, std::string_view op) {
-  return value != nullptr && value->producer != nullptr && value->producer->op == op && value->producer->fallback_reason.empty() ? value->producer : nullptr;
+  return value != nullptr && value->producer != nullptr && value->producer->op == op &&
+                 value->producer->fallback_reason.empty()
+             ? value->producer
+             : nullptr;
 }
 
 std::optional<double> number_in(const Attribute& arg) {
   if (arg.is<double>()) return arg.as<double>();
-  return arg.is<Expr>() && arg.as<Expr>().is_constant() ? std::optional<double>(arg.as<Expr>().constant()) : std::nullopt;
+  return arg.is<Expr>() && arg.as<Expr>().is_constant() ? std::optional<double>(arg.as<Expr>().constant())
+                                                        : std::nullopt;
 }
 
-bool is_last_dim(const Attribute& dim, const Value* value) { return dim == Attribute(-1) || dim == Attribute(value->type.rank() - 1); }
+bool is_last_dim(const Attribute& dim, const Value* value) {
+  return dim == Attribute(-1) || dim == Attribute(value->type.rank() - 1);
+}
 
 /// Reads a graph backwards through values that have one use, and so can go.
 class Reader {
@@ -28,7 +34,8 @@ class Reader {
   explicit Reader(const Graph& graph) : uses_(count_uses(graph)) {}
 
   const Node* inner(const Value* value, std::string_view op) const {
-    return value != nullptr && value->id < std::ssize(uses_) && uses_[value->id] == 1 ? made_by(value, op) : nullptr;
+    return value != nullptr && value->id < std::ssize(uses_) && uses_[value->id] == 1 ? made_by(value, op)
+                                                                                      : nullptr;
   }
 
   /// `x`, where the value is `op(x, number)`.
@@ -41,10 +48,12 @@ class Reader {
 
   /// Steps over what keeps the elements and their order.
   Value* before_reshapes(Value* value) const {
-    for (const char* op : {"aten::view", "aten::_unsafe_view", "aten::expand", "aten::clone", "aten::alias", "aten::detach", "aten::_to_copy"}) {
+    for (const char* op : {"aten::view", "aten::_unsafe_view", "aten::expand", "aten::clone", "aten::alias",
+                           "aten::detach", "aten::_to_copy"}) {
       const Node* node = inner(value, op);
       const TensorType* source = node ? &node->operand(0)->type : nullptr;
-      if (source && source->numel() == value->type.numel() && is_float(source->dtype) && source->device == value->type.device)
+      if (source && source->numel() == value->type.numel() && is_float(source->dtype) &&
+          source->device == value->type.device)
         return before_reshapes(node->operand(0));
     }
     return value;
@@ -55,11 +64,14 @@ class Reader {
 };
 
 /// Counts the nodes of the outermost graph for which `visit` gives a replacement.
-int64_t replace_each(Graph& graph, PassContext& context, std::string_view op, FunctionRef<Value*(const Node&, Builder&)> visit) {
+int64_t replace_each(Graph& graph, PassContext& context, std::string_view op,
+                     FunctionRef<Value*(const Node&, Builder&)> visit) {
   if (std::ranges::none_of(graph.nodes, [&](const auto& node) { return node->op == op; })) return 0;
   int64_t count = 0;
   rewrite(graph, context, [&](Node& node, Builder& builder) -> std::vector<Value*> {
-    Value* value = &builder.graph() == &graph && node.op == op && node.fallback_reason.empty() ? visit(node, builder) : nullptr;
+    Value* value = &builder.graph() == &graph && node.op == op && node.fallback_reason.empty()
+                       ? visit(node, builder)
+                       : nullptr;
     if (value == nullptr) return {};
     ++count;
     return {standing_for(builder, value, *node.result())};
@@ -71,7 +83,8 @@ int64_t replace_each(Graph& graph, PassContext& context, std::string_view op, Fu
 /// Whether `part` is `whole[..., start:start + width]`, by any spelling.
 bool is_columns(const Value* part, const Value* whole, const Expr& start, const Expr& width) {
   const Value* source = part;
-  while (made_by(source, "aten::slice.Tensor") || made_by(source, "aten::alias")) source = source->producer->operand(0);
+  while (made_by(source, "aten::slice.Tensor") || made_by(source, "aten::alias"))
+    source = source->producer->operand(0);
   Layout expected = whole->type;
   expected.sizes.back() = width;
   expected.offset += start * expected.strides.back();
@@ -92,10 +105,12 @@ Scores read_scores(const Reader& read, Value* value) {
   value = read.before_reshapes(value);
   const Node* added = read.inner(value, "aten::add.Tensor");
   const Node* filled = read.inner(value, "aten::masked_fill.Scalar");
-  if (added && added->args[1].is<Value*>() && added->args[2] == Attribute(1) && added->operand(0)->type.sizes == sizes) {
+  if (added && added->args[1].is<Value*>() && added->args[2] == Attribute(1) &&
+      added->operand(0)->type.sizes == sizes) {
     scores.mask = added->operand(1);
     step(added);
-  } else if (filled && number_in(filled->args[2]) == -std::numeric_limits<double>::infinity() && filled->operand(0)->type.sizes == sizes) {
+  } else if (filled && number_in(filled->args[2]) == -std::numeric_limits<double>::infinity() &&
+             filled->operand(0)->type.sizes == sizes) {
     scores.mask = filled->operand(1);
     step(filled);
   }
@@ -117,35 +132,49 @@ Value* as_attention(const Reader& read, const Node& mix, Builder& builder, const
   const Scores scores = read_scores(read, softmax->operand(0));
   const TensorType& weights = mix.operand(0)->type;
   const TensorType& values = mix.operand(1)->type;
-  if (scores.product == nullptr || sizes.size() < 3 || sizes.size() > 4 || scores.product->result()->type.sizes != weights.sizes ||
-      !std::ranges::equal(std::span(sizes).last(2), std::span(weights.sizes).last(2)) || weights.numel().is_late() || weights.numel() == 0 ||
-      scores.product->operand(0)->type.sizes[2] != values.sizes[2] || scores.product->result()->type.dtype != values.dtype || values.dtype == DType::F64)
+  if (scores.product == nullptr || sizes.size() < 3 || sizes.size() > 4 ||
+      scores.product->result()->type.sizes != weights.sizes ||
+      !std::ranges::equal(std::span(sizes).last(2), std::span(weights.sizes).last(2)) ||
+      weights.numel().is_late() || weights.numel() == 0 ||
+      scores.product->operand(0)->type.sizes[2] != values.sizes[2] ||
+      scores.product->result()->type.dtype != values.dtype || values.dtype == DType::F64)
     return nullptr;
   // CUDA's kernels scale a bias, which turns the lowest finite number into minus infinity.
   const bool is_bias = scores.mask != nullptr && scores.mask->type.dtype != DType::Bool;
-  if (is_bias && (!builder.on_cpu() || scores.mask->type.dtype != values.dtype || scores.mask->type.is_number)) return nullptr;
+  if (is_bias &&
+      (!builder.on_cpu() || scores.mask->type.dtype != values.dtype || scores.mask->type.is_number))
+    return nullptr;
 
-  const auto op = [&](const char* name, Attributes args) { return append_op(builder, concat("aten::", name), std::move(args)); };
+  const auto op = [&](const char* name, Attributes args) {
+    return append_op(builder, concat("aten::", name), std::move(args));
+  };
   const auto with_heads = [&](Value* x) {
     Value* dense = op("clone", {x, static_cast<int>(MemoryFormat::Contiguous)});
-    return op("view", {dense, Sizes{sizes.size() == 4 ? sizes[0] : 1, sizes[sizes.size() - 3], x->type.sizes[1], x->type.sizes[2]}});
+    return op("view", {dense, Sizes{sizes.size() == 4 ? sizes[0] : 1, sizes[sizes.size() - 3],
+                                    x->type.sizes[1], x->type.sizes[2]}});
   };
   Value* mask = scores.mask;
   if (mask != nullptr) {
     Sizes padded = mask->type.sizes;
     padded.insert(padded.begin(), 4 - padded.size(), 1);
-    mask = op("view", {op("clone", {is_bias ? mask : op("logical_not", {mask}), static_cast<int>(MemoryFormat::Contiguous)}), padded});
+    mask = op("view", {op("clone", {is_bias ? mask : op("logical_not", {mask}),
+                                    static_cast<int>(MemoryFormat::Contiguous)}),
+                       padded});
   }
   const Node attention{.op = "aten::scaled_dot_product_attention",
-                       .args = {with_heads(scores.product->operand(0)), with_heads(op("transpose.int", {scores.product->operand(1), 1, 2})),
-                                with_heads(mix.operand(1)), mask ? Attribute(mask) : Attribute(), 0.0, false, scores.scale, false}};
+                       .args = {with_heads(scores.product->operand(0)),
+                                with_heads(op("transpose.int", {scores.product->operand(1), 1, 2})),
+                                with_heads(mix.operand(1)), mask ? Attribute(mask) : Attribute(), 0.0, false,
+                                scores.scale, false}};
   Value* result = inline_graph(builder, *context.expand(attention), attention.operands())[0];
   if (mask != nullptr) {
     // A row that is masked throughout is NaN in a softmax, and zero in fused attention.
     Value* is_masked = is_bias ? op("isneginf", {mask}) : op("logical_not", {mask});
-    result = op("masked_fill.Scalar", {result, op("all.dim", {is_masked, -1, true}), std::numeric_limits<double>::quiet_NaN()});
+    result = op("masked_fill.Scalar",
+                {result, op("all.dim", {is_masked, -1, true}), std::numeric_limits<double>::quiet_NaN()});
   }
-  return op("view", {op("clone", {result, static_cast<int>(MemoryFormat::Contiguous)}), mix.result()->type.sizes});
+  return op("view",
+            {op("clone", {result, static_cast<int>(MemoryFormat::Contiguous)}), mix.result()->type.sizes});
 }
 
 }  // namespace
@@ -158,11 +187,12 @@ int64_t timestep_flip(Graph& graph, PassContext& context) {
     while (whole->producer != nullptr && is_view(*whole->producer)) whole = whole->producer->operand(0);
     const Node* joined = made_by(whole, "aten::cat");
     const std::vector<Value*> waves = joined ? joined->args[0].values() : std::vector<Value*>();
-    if (waves.size() != 2 || !is_last_dim(joined->args[1], whole) || !made_by(waves[0], "aten::sin") || !made_by(waves[1], "aten::cos") ||
-        waves[0]->producer->args != waves[1]->producer->args)
+    if (waves.size() != 2 || !is_last_dim(joined->args[1], whole) || !made_by(waves[0], "aten::sin") ||
+        !made_by(waves[1], "aten::cos") || waves[0]->producer->args != waves[1]->producer->args)
       return nullptr;
     const Expr& width = waves[0]->type.sizes.back();
-    if (!is_columns(halves[0], whole, width, width) || !is_columns(halves[1], whole, 0, width)) return nullptr;
+    if (!is_columns(halves[0], whole, width, width) || !is_columns(halves[1], whole, 0, width))
+      return nullptr;
     return append_op(builder, "aten::cat", {Attributes{waves[1], waves[0]}, -1});
   });
 }
@@ -175,17 +205,25 @@ int64_t fuse_gelu(Graph& graph, PassContext& context) {
     Value* x = read.operand_with(node.operand(0), "aten::mul.Tensor", 0.5);
     const Node* bend = read.inner(read.operand_with(node.operand(1), "aten::add.Tensor", 1), "aten::tanh");
     if (x == nullptr || bend == nullptr || !is_float(x->type.dtype)) return nullptr;
-    const Node* sum = read.inner(read.operand_with(bend->operand(0), "aten::mul.Tensor", std::numbers::sqrt2 * std::numbers::inv_sqrtpi), "aten::add.Tensor");
-    if (sum == nullptr || sum->args[0] != Attribute(x) || !sum->args[1].is<Value*>() || sum->args[2] != Attribute(1)) return nullptr;
+    const Node* sum = read.inner(read.operand_with(bend->operand(0), "aten::mul.Tensor",
+                                                   std::numbers::sqrt2 * std::numbers::inv_sqrtpi),
+                                 "aten::add.Tensor");
+    if (sum == nullptr || sum->args[0] != Attribute(x) || !sum->args[1].is<Value*>() ||
+        sum->args[2] != Attribute(1))
+      return nullptr;
     const Value* cubed = read.operand_with(sum->operand(1), "aten::mul.Tensor", 0.044715);
-    return read.operand_with(cubed, "aten::pow.Tensor_Scalar", 3) == x ? append_op(builder, "aten::gelu", {x, std::string("tanh")}) : nullptr;
+    return read.operand_with(cubed, "aten::pow.Tensor_Scalar", 3) == x
+               ? append_op(builder, "aten::gelu", {x, std::string("tanh")})
+               : nullptr;
   });
 }
 
 int64_t fuse_attention(Graph& graph, PassContext& context) {
   if (!context.expand) return 0;
   const Reader read(graph);
-  return replace_each(graph, context, "aten::bmm", [&](const Node& node, Builder& builder) { return as_attention(read, node, builder, context); });
+  return replace_each(graph, context, "aten::bmm", [&](const Node& node, Builder& builder) {
+    return as_attention(read, node, builder, context);
+  });
 }
 
 }  // namespace firesteel

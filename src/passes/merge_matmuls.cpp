@@ -12,8 +12,9 @@ size_t left_of(const Node& product) { return product.op == "aten::addmm" ? 1 : 0
 Value* weight_of(const Node& product) { return product.operand(left_of(product) + 1); }
 
 bool can_merge(const Node& product) {
-  const bool has_plain_bias = left_of(product) == 0 || (product.operand(0)->type.sizes == Sizes{weight_of(product)->type.sizes[1]} &&
-                                                        product.args[3] == Attribute(1) && product.args[4] == Attribute(1));
+  const bool has_plain_bias =
+      left_of(product) == 0 || (product.operand(0)->type.sizes == Sizes{weight_of(product)->type.sizes[1]} &&
+                                product.args[3] == Attribute(1) && product.args[4] == Attribute(1));
   return product.fallback_reason.empty() && has_plain_bias && !weight_of(product)->type.numel().is_late();
 }
 
@@ -22,7 +23,8 @@ bool can_merge(const Node& product) {
 bool pays(const Node& product) {
   constexpr int64_t kSmallWeights = int64_t{1} << 14;
   constexpr int64_t kFewRows = 16;
-  return weight_of(product)->type.numel().hint() <= kSmallWeights && product.result()->type.sizes[0].hint() > kFewRows;
+  return weight_of(product)->type.numel().hint() <= kSmallWeights &&
+         product.result()->type.sizes[0].hint() > kFewRows;
 }
 
 /// Takes the operands of each product in turn.
@@ -45,7 +47,8 @@ Graph merged(const Match& match, Assumptions& assume) {
   Expr start = 0;
   for (const Value* output : match.outputs) {
     const Expr end = start + output->type.sizes[1];
-    graph.outputs.push_back({append_op(builder, "aten::slice.Tensor", {whole, 1, std::exchange(start, end), end, 1})});
+    graph.outputs.push_back(
+        {append_op(builder, "aten::slice.Tensor", {whole, 1, std::exchange(start, end), end, 1})});
   }
   return graph;
 }
@@ -54,7 +57,10 @@ Graph merged(const Match& match, Assumptions& assume) {
 
 int64_t merge_matmuls(Graph& graph, PassContext& context) {
   constexpr size_t kMostProducts = 16;
-  const auto suits = [&](const Node* node) { return (node->op == "aten::mm" || node->op == "aten::addmm") && can_merge(*node) && (context.was_asked_for || pays(*node)); };
+  const auto suits = [&](const Node* node) {
+    return (node->op == "aten::mm" || node->op == "aten::addmm") && can_merge(*node) &&
+           (context.was_asked_for || pays(*node));
+  };
   std::vector<Node*> products;
   for (const auto& node : graph.nodes) {
     if (suits(node.get())) products.push_back(node.get());
@@ -68,8 +74,9 @@ int64_t merge_matmuls(Graph& graph, PassContext& context) {
     const Value* shared = first->operand(left_of(*first));
     Match match;
     for (Node* user : editor.users_of(shared)) {
-      if (user == nullptr || !editor.is_alive(user) || user->op != first->op || !suits(user) || user->operand(left_of(*user)) != shared ||
-          user->origin.checkpoint != first->origin.checkpoint || std::ranges::count(products, user) == 0 || std::ranges::count(match.nodes, user) != 0)
+      if (user == nullptr || !editor.is_alive(user) || user->op != first->op || !suits(user) ||
+          user->operand(left_of(*user)) != shared || user->origin.checkpoint != first->origin.checkpoint ||
+          std::ranges::count(products, user) == 0 || std::ranges::count(match.nodes, user) != 0)
         continue;
       Match larger = match;
       std::ranges::copy(user->operands(), std::back_inserter(larger.inputs));

@@ -37,16 +37,19 @@ std::vector<int> minimum_cut(const CutProblem& problem) {
     const auto forward = add_edge(from, to, Edge{capacity}, network).first;
     network[forward].reverse = add_edge(to, from, Edge{0, 0, forward}, network).first;
   };
-  for (size_t vertex = 0; vertex < count; ++vertex) connect(exit(vertex), entry(vertex), problem.costs[vertex]);
+  for (size_t vertex = 0; vertex < count; ++vertex)
+    connect(exit(vertex), entry(vertex), problem.costs[vertex]);
   for (const auto& [from, to] : problem.edges) connect(entry(to), exit(from), CutProblem::kUncuttable);
   for (const int sink : problem.sinks) connect(start, exit(sink), CutProblem::kUncuttable);
   for (const int source : problem.sources) connect(entry(source), end, CutProblem::kUncuttable);
-  boost::boykov_kolmogorov_max_flow(network, get(&Edge::capacity, network), get(&Edge::residual, network), get(&Edge::reverse, network),
-                                    get(&Vertex::predecessor, network), get(&Vertex::color, network), get(&Vertex::distance, network),
+  boost::boykov_kolmogorov_max_flow(network, get(&Edge::capacity, network), get(&Edge::residual, network),
+                                    get(&Edge::reverse, network), get(&Vertex::predecessor, network),
+                                    get(&Vertex::color, network), get(&Vertex::distance, network),
                                     get(boost::vertex_index, network), start, end);
   std::vector<int> cut;
   for (size_t vertex = 0; vertex < count; ++vertex) {
-    if (network[exit(vertex)].color == boost::black_color && network[entry(vertex)].color != boost::black_color)
+    if (network[exit(vertex)].color == boost::black_color &&
+        network[entry(vertex)].color != boost::black_color)
       cut.push_back(static_cast<int>(vertex));
   }
   return cut;

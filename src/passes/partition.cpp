@@ -11,23 +11,31 @@
 namespace firesteel {
 namespace {
 
-bool is_forward(const Value* value) { return value->producer == nullptr || !value->producer->origin.is_backward; }
+bool is_forward(const Value* value) {
+  return value->producer == nullptr || !value->producer->origin.is_backward;
+}
 
 /// Whole, a log-softmax would have to be saved. In steps, its input and two numbers a row suffice.
 void split_log_softmax(Graph& graph, PassContext& context) {
   rewrite(graph, context, [](Node& node, Builder& builder) -> std::vector<Value*> {
-    if (node.op != "aten::_log_softmax" || node.origin.is_backward || !node.fallback_reason.empty() || node.result()->type.rank() == 0 ||
-        node.result()->type.numel().is_late() || node.result()->type.numel() == 0)
+    if (node.op != "aten::_log_softmax" || node.origin.is_backward || !node.fallback_reason.empty() ||
+        node.result()->type.rank() == 0 || node.result()->type.numel().is_late() ||
+        node.result()->type.numel() == 0)
       return {};
     const auto convert = [&](Value* x, DType dtype) {
-      return append_op(builder, "aten::_to_copy", {x, dtype, {}, {}, {}, false, static_cast<int>(MemoryFormat::Contiguous)});
+      return append_op(builder, "aten::_to_copy",
+                       {x, dtype, {}, {}, {}, false, static_cast<int>(MemoryFormat::Contiguous)});
     };
     const DType dtype = node.result()->type.dtype;
     const Attributes dims{node.args[1]};
     Value* x = convert(node.operand(0), compute_type(dtype));
-    Value* shifted = append_op(builder, "aten::sub.Tensor", {x, append_op(builder, "aten::amax", {x, dims, true}), 1});
-    Value* total = append_op(builder, "aten::sum.dim_IntList", {append_op(builder, "aten::exp", {shifted}), dims, true, {}});
-    return {convert(append_op(builder, "aten::sub.Tensor", {shifted, append_op(builder, "aten::log", {total}), 1}), dtype)};
+    Value* shifted =
+        append_op(builder, "aten::sub.Tensor", {x, append_op(builder, "aten::amax", {x, dims, true}), 1});
+    Value* total = append_op(builder, "aten::sum.dim_IntList",
+                             {append_op(builder, "aten::exp", {shifted}), dims, true, {}});
+    return {convert(
+        append_op(builder, "aten::sub.Tensor", {shifted, append_op(builder, "aten::log", {total}), 1}),
+        dtype)};
   });
 }
 
@@ -42,7 +50,8 @@ class Partitioner {
     for (int position = 0; position < static_cast<int>(joint.forward_outputs); ++position) {
       const Output& output = graph_.outputs[position];
       if (output.into_input != nullptr) roles_[output.into_input->id].is_overwritten = true;
-      if (output.into_input == nullptr && !roles_[output.value->id].place) roles_[output.value->id].place = {false, position};
+      if (output.into_input == nullptr && !roles_[output.value->id].place)
+        roles_[output.value->id].place = {false, position};
       roles_[output.value->id].leaves_checkpoint = true;
     }
     for (const Value* input : joint.overwritten) roles_[input->id].is_overwritten = true;
@@ -50,14 +59,16 @@ class Partitioner {
       for (Value* operand : node->operands()) {
         if (node->origin.is_backward) {
           need(operand);
-        } else if (operand->producer != nullptr && operand->producer->origin.checkpoint != node->origin.checkpoint) {
+        } else if (operand->producer != nullptr &&
+                   operand->producer->origin.checkpoint != node->origin.checkpoint) {
           roles_[operand->id].leaves_checkpoint = true;
-} else if (operand->producer == nullptr && node->origin.checkpoint != 0) {
-  roles_[operand->id].is_saved_by_eager = true;
-}
+        } else if (operand->producer == nullptr && node->origin.checkpoint != 0) {
+          roles_[operand->id].is_saved_by_eager = true;
+        }
       }
     }
-    for (const Output& gradient : std::span(graph_.outputs).subspan(joint.forward_outputs)) need(gradient.value);
+    for (const Output& gradient : std::span(graph_.outputs).subspan(joint.forward_outputs))
+      need(gradient.value);
   }
 
   Partition run() const {
@@ -101,7 +112,7 @@ class Partitioner {
   void need(const Value* value) {
     if (!is_forward(value) || roles_[value->id].is_tangent) return;
     roles_[value->id].is_needed = true;
-    
+
     for (; !roles_[value->id].is_saved_by_eager; value = value->producer->operand(0)) {
       roles_[value->id].is_saved_by_eager = true;
       if (value->producer == nullptr || !is_view(*value->producer)) break;
@@ -124,7 +135,8 @@ class Partitioner {
     if (is_free(value)) return 0;
     const Node* node = value->producer;
     const int64_t bytes = std::max<int64_t>(value->type.numel().hint(), 0) * byte_size(value->type.dtype);
-    const bool must_recompute = node && node->origin.checkpoint != 0 && !roles_[value->id].leaves_checkpoint && may_recompute(*node);
+    const bool must_recompute =
+        node && node->origin.checkpoint != 0 && !roles_[value->id].leaves_checkpoint && may_recompute(*node);
     // Each saved tensor also has a cost of its own, in allocation and in time.
     constexpr int64_t kOverhead = 64;
     return must_recompute ? CutProblem::kUncuttable : bytes + kOverhead;
@@ -145,7 +157,8 @@ class Partitioner {
       const bool is_source = !may_recompute(*node);
       for (Value* result : node->results) {
         add(result, is_source);
-        for (const Value* operand : is_source ? std::vector<Value*>() : node->operands()) problem.edges.emplace_back(operand->id, result->id);
+        for (const Value* operand : is_source ? std::vector<Value*>() : node->operands())
+          problem.edges.emplace_back(operand->id, result->id);
       }
     }
     std::vector<Value*> cut;
@@ -163,7 +176,8 @@ class Partitioner {
       for (std::vector<const Value*> pending{wanted}; !pending.empty();) {
         const Value* value = pending.back();
         const size_t waiting = pending.size();
-        for (const Value* operand : backward.has(value) ? std::vector<Value*>() : value->producer->operands()) {
+        for (const Value* operand :
+             backward.has(value) ? std::vector<Value*>() : value->producer->operands()) {
           if (!backward.has(operand)) pending.push_back(operand);
         }
         if (pending.size() > waiting) continue;
@@ -229,13 +243,16 @@ Pruned prune(const Graph& backward, const std::vector<bool>& is_given, PassConte
     Builder builder(pruned.graph, context.assume, {}, value->type.device);
     flows[value->id] = Flow::Absent;
     const TensorType& type = value->type;
-    pruned.set_image(value, is_opaque(type.dtype) ? builder.emit(Primitive::Empty, {}, type).value
-                                                  : restride(builder.constant(0.0, type.dtype, type.sizes), type.strides).value);
+    pruned.set_image(value,
+                     is_opaque(type.dtype)
+                         ? builder.emit(Primitive::Empty, {}, type).value
+                         : restride(builder.constant(0.0, type.dtype, type.sizes), type.strides).value);
   };
   const size_t first_tangent = backward.inputs.size() - is_given.size();
   for (size_t k = 0; k < backward.inputs.size(); ++k) {
     if (k >= first_tangent) flows[backward.inputs[k]->id] = Flow::Given;
-    k < first_tangent || is_given[k - first_tangent] ? void(pruned.add_input(backward.inputs[k])) : make_zero(backward.inputs[k]);
+    k < first_tangent || is_given[k - first_tangent] ? void(pruned.add_input(backward.inputs[k]))
+                                                     : make_zero(backward.inputs[k]);
   }
   for (const auto& node : backward.nodes) {
     Flow flow = Flow::Independent;

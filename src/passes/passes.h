@@ -32,8 +32,9 @@ struct Rewrite {
 };
 
 /// In the order in which they run by default.
-inline constexpr std::array kRewrites = {Rewrite{"timestep_flip", timestep_flip}, Rewrite{"fuse_gelu", fuse_gelu},
-                                         Rewrite{"fuse_attention", fuse_attention}, Rewrite{"merge_matmuls", merge_matmuls}};
+inline constexpr std::array kRewrites = {
+    Rewrite{"timestep_flip", timestep_flip}, Rewrite{"fuse_gelu", fuse_gelu},
+    Rewrite{"fuse_attention", fuse_attention}, Rewrite{"merge_matmuls", merge_matmuls}};
 
 // The passes that take a graph down to primitives.
 
@@ -58,6 +59,7 @@ struct Pass {
 
 std::span<const Pass> lowering_passes();
 /// Runs them all but the `disabled`, verifying the graph after each. `after` sees each result.
-void run_passes(Graph& graph, PassContext& context, std::span<const std::string> disabled, FunctionRef<void(const Pass&, const Graph&)> after);
+void run_passes(Graph& graph, PassContext& context, std::span<const std::string> disabled,
+                FunctionRef<void(const Pass&, const Graph&)> after);
 
 }  // namespace firesteel

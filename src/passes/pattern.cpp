@@ -15,7 +15,8 @@ bool is_commutative(const Node& node) {
 class Matcher {
  public:
   /// With `numbers`, it matches loosely, and notes what stands where the pattern has those.
-  Matcher(const Editor& editor, const Graph& pattern, const Attributes* numbers) : editor_(editor), pattern_(pattern), numbers_(numbers) {}
+  Matcher(const Editor& editor, const Graph& pattern, const Attributes* numbers)
+      : editor_(editor), pattern_(pattern), numbers_(numbers) {}
 
   struct State {
     std::vector<Value*> values;  // for each of the pattern's
@@ -24,7 +25,8 @@ class Matcher {
   };
 
   std::optional<State> match_at(Value* output, std::span<Value* const> inputs) {
-    State state{.values = std::vector<Value*>(pattern_.value_count()), .nodes = std::vector<Node*>(pattern_.nodes.size())};
+    State state{.values = std::vector<Value*>(pattern_.value_count()),
+                .nodes = std::vector<Node*>(pattern_.nodes.size())};
     if (numbers_ != nullptr) state.numbers = *numbers_;
     for (size_t k = 0; k < inputs.size(); ++k) state.values[pattern_.inputs[k]->id] = inputs[k];
     state.values[pattern_.outputs[0].value->id] = output;
@@ -53,18 +55,22 @@ class Matcher {
         if (state.nodes[k] != nullptr) continue;
         for (const Value* link : by_result ? pattern_.nodes[k]->results : pattern_.nodes[k]->operands()) {
           if (const Value* known = state.values[link->id])
-            return try_each(state, matched, k, by_result ? std::span(&known->producer, 1) : std::span(editor_.users_of(known)));
+            return try_each(state, matched, k,
+                            by_result ? std::span(&known->producer, 1) : std::span(editor_.users_of(known)));
         }
       }
     }
     return std::nullopt;
   }
 
-  std::optional<State> try_each(const State& state, size_t matched, size_t position, std::span<Node* const> candidates) {
+  std::optional<State> try_each(const State& state, size_t matched, size_t position,
+                                std::span<Node* const> candidates) {
     const Node& node = *pattern_.nodes[position];
     for (Node* candidate : candidates) {
       if (matched >= depth) std::tie(depth, wanted, found) = std::tuple(matched, &node, candidate);
-      if (candidate == nullptr || !editor_.is_alive(candidate) || candidate->op != node.op || std::ranges::count(state.nodes, candidate) != 0) continue;
+      if (candidate == nullptr || !editor_.is_alive(candidate) || candidate->op != node.op ||
+          std::ranges::count(state.nodes, candidate) != 0)
+        continue;
       for (int swapped = 0; swapped <= (is_commutative(*candidate) ? 1 : 0); ++swapped) {
         State next = state;
         next.nodes[position] = candidate;
@@ -76,7 +82,8 @@ class Matcher {
   }
 
   bool unify(const Node& node, const Node& candidate, bool is_swapped, State& state) const {
-    if (node.args.size() != candidate.args.size() || node.results.size() != candidate.results.size()) return false;
+    if (node.args.size() != candidate.args.size() || node.results.size() != candidate.results.size())
+      return false;
     for (size_t k = 0; k < node.results.size(); ++k) {
       if (!unify(Attribute(node.results[k]), Attribute(candidate.results[k]), state)) return false;
     }
@@ -93,12 +100,15 @@ class Matcher {
     }
     if (own.is<Value*>() || other.is<Value*>()) return false;
     if (own.is<Attributes>() && other.is<Attributes>()) {
-      const bool are_equal = std::ranges::equal(own.as<Attributes>(), other.as<Attributes>(), [&](const Attribute& a, const Attribute& b) { return unify(a, b, state); });
+      const bool are_equal =
+          std::ranges::equal(own.as<Attributes>(), other.as<Attributes>(),
+                             [&](const Attribute& a, const Attribute& b) { return unify(a, b, state); });
       return are_equal || (numbers_ != nullptr && own.values().empty());
     }
     if (numbers_ == nullptr) return own == other;
     for (size_t k = 0; k < numbers_->size(); ++k) {
-      if (own == (*numbers_)[k] && other != own && (other.is<double>() || other.is<Expr>())) state.numbers[k] = other;
+      if (own == (*numbers_)[k] && other != own && (other.is<double>() || other.is<Expr>()))
+        state.numbers[k] = other;
     }
     return true;
   }
@@ -110,7 +120,8 @@ class Matcher {
 
 std::string difference(const Matcher& matcher) {
   if (matcher.found == nullptr) return concat("an input stands where it has ", matcher.wanted->op);
-  if (matcher.found->op != matcher.wanted->op) return concat(describe(*matcher.found), " stands where it has ", matcher.wanted->op);
+  if (matcher.found->op != matcher.wanted->op)
+    return concat(describe(*matcher.found), " stands where it has ", matcher.wanted->op);
   return concat(describe(*matcher.found), " has other arguments");
 }
 
@@ -125,7 +136,8 @@ class Traces {
   };
 
   Entry& at(const Replacement& rule, std::vector<TensorType> types, const Attributes& numbers) {
-    const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) { return entry.types == types && entry.numbers == numbers; });
+    const auto found = std::ranges::find_if(
+        entries_, [&](const Entry& entry) { return entry.types == types && entry.numbers == numbers; });
     if (found != entries_.end()) return *found;
     Subgraph search = rule.search(types, numbers);
     return entries_.emplace_back(Entry{std::move(types), numbers, std::move(search)});
@@ -140,12 +152,14 @@ class Traces {
 Findings find_and_replace(Editor& editor, const Replacement& rule, bool applies) {
   constexpr size_t kMostMisses = 5;
   const Value* first_output = rule.example->outputs[0].value;
-  const auto which = std::ranges::find(first_output->producer->results, first_output) - first_output->producer->results.begin();
+  const auto which = std::ranges::find(first_output->producer->results, first_output) -
+                     first_output->producer->results.begin();
   Findings findings;
   size_t best_depth = 1;
   const auto miss = [&](size_t depth, FunctionRef<std::string()> why) {
     if (depth > std::exchange(best_depth, std::max(depth, best_depth))) findings.near_misses.clear();
-    if (depth == best_depth && findings.near_misses.size() < kMostMisses) findings.near_misses.push_back(why());
+    if (depth == best_depth && findings.near_misses.size() < kMostMisses)
+      findings.near_misses.push_back(why());
   };
   Traces traces;
   Matcher loose(editor, *rule.example, &rule.example_numbers);
@@ -160,7 +174,9 @@ Findings find_and_replace(Editor& editor, const Replacement& rule, bool applies)
     const std::vector<Value*> inputs = loose.to_match(*rough).inputs;
     Traces::Entry& traced = traces.at(rule, types_of(inputs), rough->numbers);
     if (!traced.search) {
-      refuse([&] { return concat("the condition, or the search function, refuses the inputs of ", describe(*anchor)); });
+      refuse([&] {
+        return concat("the condition, or the search function, refuses the inputs of ", describe(*anchor));
+      });
       continue;
     }
     Matcher strict(editor, *traced.search, nullptr);
@@ -172,7 +188,10 @@ Findings find_and_replace(Editor& editor, const Replacement& rule, bool applies)
       continue;
     }
     // A replacement that draws random numbers, or finds out a size, must do so anew each time.
-    if (applies && (!traced.replacement || std::ranges::any_of(traced.replacement->nodes, [](const auto& node) { return node->ordered && (node->op.starts_with("aten::") || !node->binds.empty()); })))
+    if (applies &&
+        (!traced.replacement || std::ranges::any_of(traced.replacement->nodes, [](const auto& node) {
+          return node->ordered && (node->op.starts_with("aten::") || !node->binds.empty());
+        })))
       traced.replacement = rule.replacement(traced.types, traced.numbers);
     if (applies) editor.replace(match, *traced.replacement);
     findings.matches.push_back(std::move(match));

@@ -1,7 +1,7 @@
+#include <algorithm>
 #include "ir/verifier.h"
 #include "passes/passes.h"
 #include "support/errors.h"
-#include <algorithm>
 
 namespace firesteel {
 
@@ -11,19 +11,20 @@ std::span<const Pass> lowering_passes() {
   static constexpr Pass kCommon{"merge_common_subexpressions", merge_common_subexpressions};
   static constexpr std::array kPipeline = {
       Pass{"fuse_activations", fuse_activations},
-Pass{"decompose", decompose, true},
+      Pass{"decompose", decompose, true},
       kDeadCode,
       Pass{"fold_constants", fold_constants},
-      
+
       Pass{"merge_gradient_sums", merge_gradient_sums},
-kViews,
+      kViews,
       kCommon,
       kDeadCode,
   };
   return kPipeline;
 }
 
-void run_passes(Graph& graph, PassContext& context, std::span<const std::string> disabled, FunctionRef<void(const Pass&, const Graph&)> after) {
+void run_passes(Graph& graph, PassContext& context, std::span<const std::string> disabled,
+                FunctionRef<void(const Pass&, const Graph&)> after) {
   for (const Pass& pass : lowering_passes()) {
     if (std::ranges::count(disabled, pass.name) != 0) continue;
     try {

@@ -18,6 +18,6 @@ struct Plugin {
 }  // namespace firesteel
 
 /// `function` takes a graph and a PassContext, and gives the number of places that it changed.
-#define FIRESTEEL_PASS(function)                                                                 \
-  extern "C" __attribute__((visibility("default"))) const firesteel::Plugin firesteel_plugin = { \
-      FIRESTEEL_INTERFACE, #function, function}
+#define FIRESTEEL_PASS(function)                    \
+  extern "C" __attribute__((visibility("default"))) \
+  const firesteel::Plugin firesteel_plugin = {FIRESTEEL_INTERFACE, #function, function}

@@ -20,7 +20,8 @@ struct HashNode {
 struct SameComputation {
   bool operator()(const Node* a, const Node* b) const {
     // What the backward computes for itself must not become something to save.
-    return a->origin.is_backward == b->origin.is_backward && a->origin.checkpoint == b->origin.checkpoint && a->op == b->op && a->args == b->args &&
+    return a->origin.is_backward == b->origin.is_backward && a->origin.checkpoint == b->origin.checkpoint &&
+           a->op == b->op && a->args == b->args &&
            std::ranges::equal(a->results, b->results, {}, &Value::type, &Value::type);
   }
 };

@@ -13,8 +13,7 @@ void rewrite(Graph& graph, PassContext& context, Visitor visit) {
     for (const Attribute& arg : node->args) {
       if (arg.is<Subgraph>()) rewrite(*arg.as<Subgraph>(), context, visit);
     }
-    Builder builder(graph, context.assume, node->origin,
-                    node->device());
+    Builder builder(graph, context.assume, node->origin, node->device());
     const std::vector<Value*> values = visit(*node, builder);
     for (size_t k = 0; k < values.size(); ++k) replacements[node->results[k]->id] = values[k];
     if (values.empty()) graph.nodes.push_back(std::move(node));

@@ -15,7 +15,8 @@ bool reduces(const Task* task) {
 
 int64_t work_of(const Task* task) {
   int64_t work = 0;
-  for (const Definition& definition : task->definitions) work = std::max(work, product(definition.extents).hint());
+  for (const Definition& definition : task->definitions)
+    work = std::max(work, product(definition.extents).hint());
   return work;
 }
 
@@ -63,7 +64,8 @@ class Bundler {
     const Task* task = joiner.tasks[0];
     if (device_of(*first) == nullptr || *device_of(*first) != *device_of(*task)) return false;
     return group.instructions + joiner.instructions <= kMaxInstructions &&
-           group.reads.size() + group.writes.size() + joiner.reads.size() + joiner.writes.size() <= kMaxBuffers &&
+           group.reads.size() + group.writes.size() + joiner.reads.size() + joiner.writes.size() <=
+               kMaxBuffers &&
            reduces(first) == reduces(task) && (!reduces(task) || meet(group.reads, joiner.reads));
   }
 

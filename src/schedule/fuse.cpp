@@ -129,7 +129,8 @@ class Fuser {
 
  private:
   void note_writes(int position) {
-    for (const int buffer : plan_.tasks[position].writes()) writer_[buffer] = position;
+    for (const int buffer : plan_.tasks[position].writes())
+      writer_[buffer] = std::max(writer_[buffer], position);
   }
 
   /// The contraction moves down to its consumer, since that may need values computed in between.
@@ -178,7 +179,7 @@ class Fuser {
   Plan& plan_;
   std::vector<int> readers_;  // tasks and outputs, for each buffer
   std::vector<int> writer_;   // the last task so far, for each buffer
-  int last_binder_ = kNone;  // nothing moves above a task that finds out a size
+  int last_binder_ = kNone;   // nothing moves above a task that finds out a size
 };
 
 }  // namespace

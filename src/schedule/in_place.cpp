@@ -120,8 +120,8 @@ class Merger {
         operand.buffer = find(operand.buffer);
     }
     if (task.call) {
- for (int& buffer : task.call->mutated) buffer = find(buffer);
-}
+      for (int& buffer : task.call->mutated) buffer = find(buffer);
+    }
   }
 
   Plan& plan_;

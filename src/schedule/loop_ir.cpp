@@ -25,7 +25,6 @@ void print_instruction(std::ostream& out, const Instruction& instruction) {
 }
 
 void print_stage(std::ostream& out, const Stage& stage) {
-  
   out << "  " << name_of(stage.form) << ' ' << stage.loops;
   if (stage.form != Stage::Form::Map) out << ' ' << info(stage.combiner).name << ' ' << stage.folded;
   if (finds_position(stage.combiner)) out << " at " << stage.position;
@@ -46,7 +45,7 @@ void print_size_ranges(std::ostream& out, Nest nest) {
     });
   };
   collect(trip_count(nest.rows));
- for (Stage& stage : nest.stages) {
+  for (Stage& stage : nest.stages) {
     collect(trip_count(stage.loops) * trip_count(stage.folded));
     stage.for_each_expr(collect);
   }
@@ -93,8 +92,9 @@ std::string_view name_of(Stage::Form form) {
 
 int64_t step_of(const Expr& expr, int loop_id) {
   const auto at = [&](int moved) {
-    return expr.evaluate(
-        [&](const Atom& atom) { return atom.kind == AtomKind::Index ? int64_t{atom.id == moved} : atom.hint; });
+    return expr.evaluate([&](const Atom& atom) {
+      return atom.kind == AtomKind::Index ? int64_t{atom.id == moved} : atom.hint;
+    });
   };
   return at(loop_id) - at(kNone);
 }

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "ir/number.h"
+#include "ir/target.h"
 #include "support/function_ref.h"
 #include "symbolic/expr.h"
-#include "ir/target.h"
 
 namespace firesteel {
 
@@ -52,7 +52,7 @@ struct Stage {
   Combiner combiner = Combiner::Replace;
   Sizes loops;  // index symbols, outermost first
   Sizes folded;
-  Expr position;  // what an arg reduction reports
+  Expr position;           // what an arg reduction reports
   bool is_atomic = false;  // a Scatter whose parallel steps may meet at one element
   std::vector<Instruction> body;
   int value = kNone;
@@ -68,8 +68,8 @@ struct KernelBuffer {
   enum class Role : uint8_t {
     Read,
     Written,
-    Local,  // each row has its own `size` elements, which no caller sees
-    Tile,   // the block of a contraction's result that an epilogue is called on
+    Local,   // each row has its own `size` elements, which no caller sees
+    Tile,    // the block of a contraction's result that an epilogue is called on
     Shared,  // `size` elements that the prelude writes
   };
 

@@ -47,7 +47,7 @@ void cut_loops(Nest& nest) {
   int next_id = 3;
   for (bool changed = true; changed;) {
     changed = cut_one_loop(nest.stages, nest.rows, next_id);
- for (Stage& stage : nest.stages) {
+    for (Stage& stage : nest.stages) {
       for (Sizes* loops : {&stage.loops, &stage.folded})
         changed |= cut_one_loop(std::span(&stage, 1), *loops, next_id);
     }
@@ -70,11 +70,13 @@ class KernelBuilder {
       for (const Stage& stage : kernel_.prelude->stages) {
         KernelBuffer& buffer = kernel_.buffers[stage.buffer];
         if (buffer.role == KernelBuffer::Role::Written)
-          buffer = {buffer.dtype, KernelBuffer::Role::Shared, buffers_[launch_.buffers[stage.buffer]].type.span()};
+          buffer = {buffer.dtype, KernelBuffer::Role::Shared,
+                    buffers_[launch_.buffers[stage.buffer]].type.span()};
       }
     }
     static_cast<Nest&>(kernel_) = nest_of(first);
-    for (const Task* sibling : std::span(bundle.tasks).subspan(1)) kernel_.siblings.push_back(nest_of(*sibling));
+    for (const Task* sibling : std::span(bundle.tasks).subspan(1))
+      kernel_.siblings.push_back(nest_of(*sibling));
     for (size_t k = 0; k < kernel_.buffers.size(); ++k) {
       if (kernel_.buffers[k].role >= KernelBuffer::Role::Local) launch_.buffers[k] = kNone;
     }
@@ -152,7 +154,8 @@ class KernelBuilder {
 
 }  // namespace
 
-Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, const BufferFacts& facts, Launch& launch) {
+Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, const BufferFacts& facts,
+                    Launch& launch) {
   return KernelBuilder(buffers, facts, launch).build(bundle);
 }
 

@@ -17,14 +17,17 @@ std::vector<int64_t> steps_of(const Expr& address, size_t rank) {
 class Lowerer {
  public:
   Lowerer(const Graph& graph, const Capabilities& capabilities)
-: graph_(graph), choices_(choose_materialization(graph)), placements_(graph.value_count()), plan_{capabilities} {}
+      : graph_(graph),
+        choices_(choose_materialization(graph)),
+        placements_(graph.value_count()),
+        plan_{capabilities} {}
 
   Plan lower() && {
     for (const Value* input : graph_.inputs) {
       const View view = new_buffer(input->type, input->type.strides);
       plan_.buffers.back().home = Buffer::Home::Input;
       plan_.buffers.back().place = view.buffer;
-      
+
       placements_[input->id] = view;
     }
     for (const auto& node : graph_.nodes) {
@@ -43,7 +46,7 @@ class Lowerer {
     type.strides = std::move(strides);
     type.offset = 0;
     type.is_aligned |= plan_.buffers.size() >= graph_.inputs.size();
- plan_.buffers.push_back({.type = type, .target = plan_.capabilities.target_for(type.device)});
+    plan_.buffers.push_back({.type = type, .target = plan_.capabilities.target_for(type.device)});
     return {type, static_cast<int>(plan_.buffers.size()) - 1};
   }
 
@@ -114,7 +117,8 @@ class Lowerer {
   }
 
   View writable_copy(const Value* value, std::optional<Sizes> strides) {
-    return made_by(value, Primitive::Empty) ? new_buffer(value->type, *strides) : copy_of(value, std::move(strides));
+    return made_by(value, Primitive::Empty) ? new_buffer(value->type, *strides)
+                                            : copy_of(value, std::move(strides));
   }
 
   /// The value as strided memory, if it is that without a copy.
@@ -141,7 +145,7 @@ class Lowerer {
   View view_with_strides(const Value* value, const Sizes& strides) {
     std::optional<View> view = find_view(value);
     if (!view || !same_strides(view->sizes, view->strides, strides)) return writable_copy(value, strides);
-view->strides = strides;
+    view->strides = strides;
     return *view;
   }
 
@@ -179,7 +183,8 @@ view->strides = strides;
     if (!finds_position(definition.stage.combiner))
       definition.folded = follow_loads(definition, definition.folded);
     Inliner(definition, placements_, plan_.buffers).credit(node.origin);
-    if (std::optional<Definition> first = split_reduction(definition, type.device, plan_)) add_task(*std::move(first));
+    if (std::optional<Definition> first = split_reduction(definition, type.device, plan_))
+      add_task(*std::move(first));
     return store(std::move(definition), type, choices_[node.result()->id].strides);
   }
 
@@ -199,7 +204,8 @@ view->strides = strides;
     definition.stage.offset = target.address(inliner.source_index(access, index));
     definition.stage.value = inliner.element(updates, index);
     // On CUDA, as in eager, updates that meet do so in no set order.
-    const bool may_race = plan_.buffers[target.buffer].target == Target::Cuda && !plan_.capabilities.deterministic;
+    const bool may_race =
+        plan_.buffers[target.buffer].target == Target::Cuda && !plan_.capabilities.deterministic;
     // Indices from data may repeat, so otherwise only dimensions that keep updates apart run in parallel.
     const std::vector<int64_t> steps = steps_of(definition.stage.offset, index.size());
     for (const int dim : all_dims(updates->type.rank())) {
@@ -242,16 +248,20 @@ view->strides = strides;
 
   void lower_call(const Node& node) {
     Task task{.origin = node.origin};
-    DispatcherCall call{.op = node.op, .fallback_reason = node.fallback_reason, .has_effects = node.ordered, .binds = node.binds};
+    DispatcherCall call{.op = node.op,
+                        .fallback_reason = node.fallback_reason,
+                        .has_effects = node.ordered,
+                        .binds = node.binds};
     std::vector<View> updated;
     for (int position = 0; position < std::ssize(node.args); ++position) {
       if (node.args[position].is<Subgraph>())
-        call.bodies.push_back(std::make_shared<Program>(schedule(*node.args[position].as<Subgraph>(), plan_.capabilities)));
+        call.bodies.push_back(
+            std::make_shared<Program>(schedule(*node.args[position].as<Subgraph>(), plan_.capabilities)));
       const bool mutates = std::ranges::count(node.mutated_args, position) != 0;
       for (const Value* operand : node.args[position].values()) {
         const Sizes& strides = operand->type.strides;
         if (operand->type.is_number) call.numbers.push_back(static_cast<int>(call.operands.size()));
-call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, strides))
+        call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, strides))
                                         : view_with_strides(operand, strides));
         if (mutates) call.mutated.push_back(updated.back().buffer);
       }
@@ -277,7 +287,8 @@ call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, st
     for (const Output& output : graph_.outputs) {
       if (output.has_any_layout) {
         const std::optional<View> found = find_view(output.value);
-        const bool is_private = found && !taken[found->buffer] && plan_.buffers[found->buffer].home != Buffer::Home::Input;
+        const bool is_private =
+            found && !taken[found->buffer] && plan_.buffers[found->buffer].home != Buffer::Home::Input;
         plan_.results.push_back(is_private ? *found : copy_of(output.value, std::nullopt));
         continue;
       }
@@ -309,6 +320,8 @@ call.operands.push_back(mutates ? updated.emplace_back(writable_copy(operand, st
 
 }  // namespace
 
-Plan lower(const Graph& graph, const Capabilities& capabilities) { return Lowerer(graph, capabilities).lower(); }
+Plan lower(const Graph& graph, const Capabilities& capabilities) {
+  return Lowerer(graph, capabilities).lower();
+}
 
 }  // namespace firesteel

@@ -24,7 +24,9 @@ struct Cost {
   bool follows_contraction = false;
 
   /// A value that follows a contraction is stored for free, by the epilogue.
-  bool is_cheap() const { return operations <= (loads < 0.1 ? 16 : 6) && loads <= 1.25 && !follows_contraction; }
+  bool is_cheap() const {
+    return operations <= (loads < 0.1 ? 16 : 6) && loads <= 1.25 && !follows_contraction;
+  }
 };
 
 class Chooser {

@@ -53,7 +53,9 @@ void plan_memory(Program& program) {
     for (const int buffer : buffers_of(step)) {
       last_use[buffer] = &step;
       // PyTorch's CUDA allocator reuses memory well, and shares it with the rest of the process.
-      if (std::holds_alternative<DispatcherCall>(step.action) || buffers[buffer].target == Target::Cuda || buffers[buffer].bytes().is_late()) make_tensor(buffer);
+      if (std::holds_alternative<DispatcherCall>(step.action) || buffers[buffer].target == Target::Cuda ||
+          buffers[buffer].bytes().is_late())
+        make_tensor(buffer);
     }
   }
   for (const View& result : program.results) {
@@ -71,8 +73,7 @@ void plan_memory(Program& program) {
     for (const int id : touched) {
       Buffer& buffer = buffers[id];
       if (buffer.home == Home::Tensor && !exists[id]) step.allocate_before.push_back(id);
-      if (buffer.home == Home::Unused)
-        buffer = {buffer.type, Home::Slot, slots.take(buffer.bytes())};
+      if (buffer.home == Home::Unused) buffer = {buffer.type, Home::Slot, slots.take(buffer.bytes())};
       exists[id] = true;
     }
     for (const int id : touched) {

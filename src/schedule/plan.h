@@ -31,7 +31,7 @@ struct Task {
   Sizes tile_binding;  // the epilogue's indices, in terms of batch, row and column
   Sizes tile_loops;
   std::optional<DispatcherCall> call;
-  
+
   Origin origin;
 
   std::vector<int> reads() const;
@@ -71,7 +71,8 @@ struct BufferFacts {
   std::vector<bool> is_local;  // one fused task writes it, and nothing else touches it
   std::vector<bool> is_written;
 };
-Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, const BufferFacts& facts, Launch& launch);
+Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, const BufferFacts& facts,
+                    Launch& launch);
 /// Gives each buffer a home, and each step what it allocates and releases.
 void plan_memory(Program& program);
 std::vector<Segment> find_segments(const Program& program);

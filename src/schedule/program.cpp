@@ -1,7 +1,7 @@
 #include "schedule/program.h"
 
-#include "support/text.h"
 #include <algorithm>
+#include "support/text.h"
 
 namespace firesteel {
 

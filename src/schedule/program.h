@@ -21,7 +21,6 @@ struct Buffer {
   Home home = Home::Unused;
   int place = kNone;
   Target target = Target::Cpu;
-  
 
   Expr bytes() const { return type.span() * byte_size(type.dtype); }
 };
@@ -58,9 +57,9 @@ struct DispatcherCall {
   std::string op;
   Attributes args;  // each tensor among them is a null Value, and stands for the next operand
   std::vector<View> operands;
-  std::vector<int> numbers;  // the operands that stand for Python floats
- std::vector<int> mutated;  // the buffers that it writes in place
-  std::vector<int> results; // the buffers that the returned tensors become
+  std::vector<int> numbers;     // the operands that stand for Python floats
+  std::vector<int> mutated;     // the buffers that it writes in place
+  std::vector<int> results;     // the buffers that the returned tensors become
   std::string fallback_reason;  // empty for a library call
   bool has_effects = false;
   std::vector<int> binds;

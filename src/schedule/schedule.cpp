@@ -34,7 +34,6 @@ void add_origins(const Task& task, std::vector<Origin>& origins) {
       if (std::ranges::none_of(origins, same)) origins.push_back(origin);
     }
   }
-  
 }
 
 /// Each rule runs as soon as the last of its late sizes is known.
@@ -59,7 +58,7 @@ void place_rules(std::span<const SizeRule> rules, Program& program) {
 }  // namespace
 
 Program schedule(const Graph& graph, const Capabilities& capabilities) {
-Plan plan = lower(graph, capabilities);
+  Plan plan = lower(graph, capabilities);
   fuse(plan);
   reuse_in_place(plan);
 
@@ -73,7 +72,8 @@ Plan plan = lower(graph, capabilities);
       add_origins(*member, step.origins);
       std::ranges::copy(member->writes(), std::back_inserter(step.written));
     }
-    const auto seen = std::ranges::find_if(step.written, [&](int buffer) { return plan.buffers[buffer].type.device != kOpaqueDevice; });
+    const auto seen = std::ranges::find_if(
+        step.written, [&](int buffer) { return plan.buffers[buffer].type.device != kOpaqueDevice; });
     step.device = seen == step.written.end() ? "cpu" : plan.buffers[*seen].type.device;
     Task& task = *together.tasks.front();
     if (task.call) {
@@ -81,8 +81,7 @@ Plan plan = lower(graph, capabilities);
       continue;
     }
     Launch launch;
-    Kernel kernel =
-        build_kernel(together, plan.buffers, facts, launch);
+    Kernel kernel = build_kernel(together, plan.buffers, facts, launch);
     const auto [entry, is_new] = kernel_ids.emplace(concat(kernel), static_cast<int>(program.kernels.size()));
     if (is_new) {
       program.kernels.push_back(std::move(kernel));

@@ -19,14 +19,18 @@ int64_t bytes_of(const Buffer& buffer) {
 class Segmenter {
  public:
   explicit Segmenter(const Program& program)
-      : program_(program), first_use_(program.buffers.size(), kNone), last_use_(program.buffers.size(), kNone) {
+      : program_(program),
+        first_use_(program.buffers.size(), kNone),
+        last_use_(program.buffers.size(), kNone) {
     for (int position = 0; position < std::ssize(program.steps); ++position) {
       for (const int buffer : buffers_of(program.steps[position])) {
-        if (first_use_[buffer] == kNone && program.buffers[buffer].home != Buffer::Home::Input) first_use_[buffer] = position;
+        if (first_use_[buffer] == kNone && program.buffers[buffer].home != Buffer::Home::Input)
+          first_use_[buffer] = position;
         last_use_[buffer] = position;
       }
     }
-    for (const View& result : program.results) last_use_[result.buffer] = static_cast<int>(program.steps.size());
+    for (const View& result : program.results)
+      last_use_[result.buffer] = static_cast<int>(program.steps.size());
   }
 
   /// From the last step to the first, since whether a step fits depends on where its segment ends.
@@ -34,7 +38,8 @@ class Segmenter {
     std::vector<Segment> segments;
     for (int end = static_cast<int>(program_.steps.size()); end > 0;) {
       int begin = end;
-      for (int64_t held = 0; begin > 0 && held < 4 * kMuchMemory && fits(begin - 1, end);) held += bytes_held(--begin, end);
+      for (int64_t held = 0; begin > 0 && held < 4 * kMuchMemory && fits(begin - 1, end);)
+        held += bytes_held(--begin, end);
       if (end - begin >= static_cast<int>(kFewestSteps)) segments.push_back(describe(begin, end));
       end = std::min(begin, end - 1);
     }
@@ -48,8 +53,12 @@ class Segmenter {
     if (step.device == "cpu" || step.device != program_.steps[end - 1].device) return false;
     if (const auto* call = std::get_if<DispatcherCall>(&step.action)) {
       // A library allocates its own results. One that outlives the graph must be copied out of its pool.
-      const auto outlives = [&](int result) { return last_use_[result] >= end && bytes_of(program_.buffers[result]) > kMuchMemory / 8; };
-      if (call->has_effects || !call->bodies.empty() || !call->fallback_reason.empty() || std::ranges::any_of(call->results, outlives)) return false;
+      const auto outlives = [&](int result) {
+        return last_use_[result] >= end && bytes_of(program_.buffers[result]) > kMuchMemory / 8;
+      };
+      if (call->has_effects || !call->bodies.empty() || !call->fallback_reason.empty() ||
+          std::ranges::any_of(call->results, outlives))
+        return false;
     }
     return std::ranges::all_of(buffers_of(step), [&](int id) {
       const Buffer& buffer = program_.buffers[id];
@@ -75,7 +84,8 @@ class Segmenter {
       for (const int id : buffers_of(step)) {
         if (place[id] != kNone || (first_use_[id] >= begin && last_use_[id] < end)) continue;
         place[id] = static_cast<int>(segment.boundary.size());
-        segment.boundary.push_back({.buffer = id, .is_created = first_use_[id] >= begin, .is_released = last_use_[id] < end});
+        segment.boundary.push_back(
+            {.buffer = id, .is_created = first_use_[id] >= begin, .is_released = last_use_[id] < end});
       }
       for (const int id : step.written) {
         if (place[id] != kNone) segment.boundary[place[id]].is_written = true;

@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include <utility>
 #include "schedule/plan.h"
 #include "support/numbers.h"
-#include <utility>
 
 namespace firesteel {
 namespace {
@@ -12,7 +12,8 @@ bool is_columnwise(const Definition& definition, const std::vector<Buffer>& buff
   const Instruction* largest = nullptr;
   const auto size = [&](const Instruction* load) { return buffers[load->target].type.numel().hint(); };
   for (const Instruction& load : definition.stage.body) {
-    if (load.kind == Instruction::Kind::Load && (largest == nullptr || size(&load) > size(largest))) largest = &load;
+    if (load.kind == Instruction::Kind::Load && (largest == nullptr || size(&load) > size(largest)))
+      largest = &load;
   }
   const int kept = static_cast<int>(definition.extents.size() - definition.folded.size());
   return largest != nullptr &&
@@ -54,15 +55,18 @@ void skip_outside(Definition& definition, const Expr& inside) {
   std::vector<int> moved;
   const auto renumber = [&](Expr& expr) {
     expr = expr.substitute([&](const Atom& symbol) {
-      return symbol.kind == AtomKind::Data ? std::optional(Expr::data(moved[symbol.id], symbol.left)) : std::nullopt;
+      return symbol.kind == AtomKind::Data ? std::optional(Expr::data(moved[symbol.id], symbol.left))
+                                           : std::nullopt;
     });
   };
   for (Instruction& instruction : body) {
     for (int& operand : instruction.operands) operand = moved[operand];
     renumber(instruction.expr);
     if (instruction.mask != kNone) {
-      instruction.mask = append(
-          definition, {.kind = Map, .dtype = DType::Bool, .op = ScalarOp::And, .operands = {applies, moved[instruction.mask]}});
+      instruction.mask = append(definition, {.kind = Map,
+                                             .dtype = DType::Bool,
+                                             .op = ScalarOp::And,
+                                             .operands = {applies, moved[instruction.mask]}});
     } else if (instruction.kind == Load || instruction.kind == Check) {
       instruction.mask = applies;
     }
@@ -73,8 +77,11 @@ void skip_outside(Definition& definition, const Expr& inside) {
   }
   const int value = moved[stage.value];
   const DType dtype = stage.body[value].dtype;
-  const int identity = append(definition, {.kind = Constant, .dtype = dtype, .number = identity_of(stage.combiner, dtype)});
-  stage.value = append(definition, {.kind = Map, .dtype = dtype, .op = ScalarOp::Where, .operands = {applies, value, identity}});
+  const int identity =
+      append(definition, {.kind = Constant, .dtype = dtype, .number = identity_of(stage.combiner, dtype)});
+  stage.value =
+      append(definition,
+             {.kind = Map, .dtype = dtype, .op = ScalarOp::Where, .operands = {applies, value, identity}});
 }
 
 /// `source` over its kept dimensions, then the parts, then a part's elements.
@@ -124,9 +131,10 @@ std::optional<Definition> split_reduction(Definition& source, const std::string&
             .extents = sizes,
             .folded = {kept},
             .origins = {source.origins.back()}};
-  source.stage.value = append(
-      source,
-      {.kind = Instruction::Kind::Load, .dtype = type.dtype, .target = parts.stage.buffer, .expr = parts.stage.offset});
+  source.stage.value = append(source, {.kind = Instruction::Kind::Load,
+                                       .dtype = type.dtype,
+                                       .target = parts.stage.buffer,
+                                       .expr = parts.stage.offset});
   source.load_indices[0] = indices_over(sizes);
   return parts;
 }

@@ -14,12 +14,15 @@ Expr late_symbol(int id, Range range) {
   return Expr::size(id, range, std::clamp(hint, range.low, range.high), true);
 }
 
-bool is_condition(const Atom& atom) { return atom.kind == AtomKind::IsNonNegative || atom.kind == AtomKind::IsZero; }
+bool is_condition(const Atom& atom) {
+  return atom.kind == AtomKind::IsNonNegative || atom.kind == AtomKind::IsZero;
+}
 
 }  // namespace
 
 Question::operator bool() const {
-  return std::ranges::all_of(conditions_, [&](const Expr& condition) { return assume_->holds(condition); }) != is_negated_;
+  return std::ranges::all_of(conditions_, [&](const Expr& condition) { return assume_->holds(condition); }) !=
+         is_negated_;
 }
 
 Question Question::operator!() const {
@@ -30,7 +33,8 @@ Question Question::operator!() const {
 
 bool Question::expect(FunctionRef<std::string()> why_not) const {
   if (is_negated_) return assume_->expect(1 - product(conditions_), why_not);
-  return std::ranges::all_of(conditions_, [&](const Expr& condition) { return assume_->expect(condition, why_not); });
+  return std::ranges::all_of(conditions_,
+                             [&](const Expr& condition) { return assume_->expect(condition, why_not); });
 }
 
 Question Assumptions::same(const Sizes& a, const Sizes& b) {
@@ -62,7 +66,9 @@ Expr Assumptions::resolve(const Expr& condition, bool generally) const {
     if (!is_condition(*atom) || !atom->left.is_late()) return Expr(atom);
     const Expr operand = !generally ? atom->left : atom->left.substitute([](const Atom& symbol) {
       const bool is_size = symbol.is_late && symbol.range.low >= 0 && symbol.range.high > 2;
-      return is_size ? std::optional(late_symbol(symbol.id, {std::max<int64_t>(symbol.range.low, 2), symbol.range.high})) : std::nullopt;
+      return is_size ? std::optional(late_symbol(symbol.id,
+                                                 {std::max<int64_t>(symbol.range.low, 2), symbol.range.high}))
+                     : std::nullopt;
     });
     if (proves_non_negative(-operand - 1)) return Expr(0);
     if (atom->kind == AtomKind::IsNonNegative) return proves_non_negative(operand) ? Expr(1) : Expr(atom);
@@ -112,7 +118,8 @@ void Assumptions::learn(const Expr& condition) {
   const Atom* whole = condition.as_atom();
   if (const Atom* denied = (1 - condition).as_atom(); whole == nullptr && denied != nullptr) {
     if (denied->kind == AtomKind::IsNonNegative) learn_non_negative(-denied->left - 1);
-    if (denied->kind == AtomKind::IsZero && proves_non_negative(denied->left)) learn_non_negative(denied->left - 1);
+    if (denied->kind == AtomKind::IsZero && proves_non_negative(denied->left))
+      learn_non_negative(denied->left - 1);
   }
   if (whole == nullptr) return;
   for (const AtomPtr& factor : whole->factors) learn(Expr(factor));
@@ -121,10 +128,11 @@ void Assumptions::learn(const Expr& condition) {
   if (whole->kind != AtomKind::IsZero) return;
   learn_non_negative(-whole->left);
   // The newest symbol gives way to what it equals, if that is as simple and as good a size.
-  const Term& newest = std::ranges::max(whole->left.terms(), {}, [](const Term& term) { return term.atom->is_late ? term.atom->id : -1; });
+  const Term& newest = std::ranges::max(
+      whole->left.terms(), {}, [](const Term& term) { return term.atom->is_late ? term.atom->id : -1; });
   const Expr value = Expr(newest.atom) - whole->left * newest.coefficient;
-  if (!newest.atom->is_late || std::abs(newest.coefficient) != 1 || value.range().low < 0 || (value.is_late() && !value.as_atom()) ||
-      value.uses(Expr(newest.atom)))
+  if (!newest.atom->is_late || std::abs(newest.coefficient) != 1 || value.range().low < 0 ||
+      (value.is_late() && !value.as_atom()) || value.uses(Expr(newest.atom)))
     return;
   for (auto& [id, known] : late_->refinements) known = known.with(Expr(newest.atom), value);
   late_->refinements.emplace_back(newest.atom->id, value);
@@ -157,7 +165,8 @@ Expr Assumptions::new_late_size(Range range) {
 
 Expr Assumptions::define(const Expr& expr, const Expr& most) {
   if (!expr.is_late()) return expr;
-  const auto known = std::ranges::find_if(late_->rules, [&](const SizeRule& rule) { return rule.symbol >= 0 && refined(rule.expr) == expr; });
+  const auto known = std::ranges::find_if(
+      late_->rules, [&](const SizeRule& rule) { return rule.symbol >= 0 && refined(rule.expr) == expr; });
   if (known != late_->rules.end()) return refined(symbols_[known->symbol]);
   Expr symbol = new_late_size({0, std::min(most.range().high, kLargestSize)});
   late_->rules.push_back({.expr = expr, .symbol = symbol.as_atom()->id});
@@ -168,7 +177,8 @@ Expr Assumptions::define(const Expr& expr, const Expr& most) {
 Expr Assumptions::as_size(const Expr& expr) {
   require(!below(expr, 0), "a size is negative");
   const Expr size = refined(expr);
-  return size.range().low >= 0 && (size.hint() >= 2 || size.range().high < 2) ? size : define(size, kLargestSize);
+  return size.range().low >= 0 && (size.hint() >= 2 || size.range().high < 2) ? size
+                                                                              : define(size, kLargestSize);
 }
 
 }  // namespace firesteel

@@ -58,7 +58,8 @@ class Assumptions {
   /// While it lives, `late` is what is known and added to.
   class Scope {
    public:
-    Scope(Assumptions& assume, LateSizes& late) : assume_(assume), outer_(std::exchange(assume.late_, &late)) {}
+    Scope(Assumptions& assume, LateSizes& late)
+        : assume_(assume), outer_(std::exchange(assume.late_, &late)) {}
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope() { assume_.late_ = outer_; }

@@ -112,11 +112,13 @@ Expr::Expr(int64_t constant, std::vector<Term> sorted_terms) : constant_(constan
 }
 
 Expr Expr::size(int id, Range range, int64_t hint, bool is_late) {
-  return Expr(
-      std::make_shared<const Atom>(Atom{.kind = AtomKind::Size, .id = id, .range = range, .hint = hint, .is_late = is_late}));
+  return Expr(std::make_shared<const Atom>(
+      Atom{.kind = AtomKind::Size, .id = id, .range = range, .hint = hint, .is_late = is_late}));
 }
 
-bool Expr::is_late() const { return !is_constant() && any_atom([](const Atom& atom) { return atom.is_late; }); }
+bool Expr::is_late() const {
+  return !is_constant() && any_atom([](const Atom& atom) { return atom.is_late; });
+}
 
 Expr Expr::index(int id, const Expr& extent) { return bounded_symbol(AtomKind::Index, id, extent); }
 Expr Expr::data(int id, const Expr& extent) { return bounded_symbol(AtomKind::Data, id, extent); }

@@ -44,8 +44,9 @@ c10::OperatorHandle find_op(const std::string& name) {
       name.substr(0, dot).c_str(), dot == std::string::npos ? "" : name.c_str() + dot + 1);
 }
 
-Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, FunctionRef<Attribute(const c10::IValue&)> traced) {
-if (value.isNone()) return {};
+Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type,
+                       FunctionRef<Attribute(const c10::IValue&)> traced) {
+  if (value.isNone()) return {};
   if (value.isTensor()) return value.toTensor().defined() ? traced(value) : Attribute();
   const c10::TypePtr plain = without_optional(type);
   if (plain->kind() == c10::TypeKind::ScalarTypeType) return to_dtype(value.toScalarType());
@@ -110,7 +111,8 @@ bool has_strides(const at::Tensor& tensor, c10::IntArrayRef strides) {
 
 void copy_once(at::Tensor target, at::Tensor source) {
   for (int64_t dim = 0; dim < target.dim(); ++dim) {
-    if (target.stride(dim) == 0 && target.size(dim) > 1) std::tie(target, source) = std::pair(target.narrow(dim, 0, 1), source.narrow(dim, 0, 1));
+    if (target.stride(dim) == 0 && target.size(dim) > 1)
+      std::tie(target, source) = std::pair(target.narrow(dim, 0, 1), source.narrow(dim, 0, 1));
   }
   target.copy_(source);
 }

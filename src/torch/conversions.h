@@ -15,7 +15,8 @@ c10::ScalarType to_scalar_type(DType dtype);
 c10::OperatorHandle find_op(const std::string& name);
 
 /// `traced` converts the leaves that only a trace knows: tensors and symbolic numbers.
-Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type, FunctionRef<Attribute(const c10::IValue&)> traced);
+Attribute to_attribute(const c10::IValue& value, const c10::TypePtr& type,
+                       FunctionRef<Attribute(const c10::IValue&)> traced);
 /// `next_operand` is asked once for each value in the attribute, in order.
 c10::IValue to_ivalue(const Attribute& attribute, const c10::TypePtr& type, std::span<const int64_t> sizes,
                       FunctionRef<c10::IValue()> next_operand);

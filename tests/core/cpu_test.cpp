@@ -35,8 +35,7 @@ TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
     std::vector<float> y(length + 20, -1.0F);
     const std::array<void*, 2> buffers{x.data(), y.data()};
     const std::array<int64_t, 3> sizes{length};
-    kernel.rows(buffers.data(), sizes.data(), nullptr, nullptr, 0,
-                          kernel.units.evaluate(sizes));
+    kernel.rows(buffers.data(), sizes.data(), nullptr, nullptr, 0, kernel.units.evaluate(sizes));
     for (int64_t k = 0; k < length; ++k) EXPECT_FLOAT_EQ(y[k], std::exp(x[k]));
     EXPECT_EQ(std::ranges::count(y, -1.0F), 20);
   }

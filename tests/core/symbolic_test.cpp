@@ -1,6 +1,7 @@
 #include <random>
 
 #include "support.h"
+#include "symbolic/assumptions.h"
 
 namespace firesteel {
 namespace {
@@ -132,12 +133,58 @@ TEST(Expr, AgreesWithBruteForce) {
             << sample.expr << " is " << value;
       }
       ++compared;
-    } catch (
-        const Unsupported&) {  
- continue;  // an overflow may be refused, but never wrapped
+    } catch (const Unsupported&) {
+      continue;  // an overflow may be refused, but never wrapped
     }
   }
   EXPECT_GT(compared, 15000);
+}
+
+TEST(Assumptions, ALateSizeIsCheckedOnceAndThenKnown) {
+  const Expr length = Expr::size(0, {2, kLargestSize}, 10);
+  Assumptions assume({length});
+  const Expr count = assume.new_late_size({});
+  EXPECT_EQ(assume.decide(at_least(count, 0)), std::nullopt);
+  EXPECT_THROW(assume.holds(less(count, length)), Unsupported);
+  for (int twice = 0; twice < 2; ++twice) {
+    require(!assume.below(count, 0), "negative");
+    require(assume.below(count, length), "too large");
+  }
+  EXPECT_EQ(assume.late().rules.size(), 2);
+  EXPECT_EQ(assume.decide(at_least(length, count)), true);
+  EXPECT_EQ(assume.decide(equal(count, -1)), false);
+  EXPECT_EQ(assume.decide(equal(count, 1)), std::nullopt);
+  EXPECT_TRUE(assume.guards().empty());
+}
+
+TEST(Assumptions, WhatFactsDecideHoldsForEveryValueThatPassesTheChecks) {
+  std::mt19937 random(7);
+  const auto pick = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
+  int decided = 0;
+  for (int round = 0; round < 3000; ++round) {
+    Assumptions assume;
+    const std::array symbols{assume.new_late_size({}), assume.new_late_size({0, 6})};
+    const auto condition = [&] {
+      const Expr sum = symbols[0] * pick(-2, 2) + symbols[1] * pick(-1, 1) + pick(-4, 4);
+      return pick(0, 3) == 0 ? equal(sum, 0) : pick(0, 5) == 0 ? 1 - equal(sum, 0) : at_least(sum, 0);
+    };
+    Sizes facts;
+    for (int k = 0; k < 3; ++k) {
+      if (const Expr fact = condition(); assume.expect(fact, [] { return std::string(); }))
+        facts.push_back(fact);
+    }
+    const Expr question = condition();
+    const std::optional<bool> answer = assume.decide(question);
+    decided += answer ? 1 : 0;
+    for (int64_t point = 0; point < 25 * 7; ++point) {
+      const std::array<int64_t, 2> values{point / 7 - 12, point % 7};
+      const auto holds = [&](const Expr& expr) { return expr.evaluate(values) != 0; };
+      const bool passes = std::ranges::all_of(assume.late().rules, holds, &SizeRule::expr);
+      ASSERT_EQ(passes, std::ranges::all_of(facts, holds)) << facts;
+      ASSERT_TRUE(!passes || !answer || *answer == holds(question)) << question << " after " << facts;
+    }
+  }
+  EXPECT_GT(decided, 1000);
 }
 
 }  // namespace

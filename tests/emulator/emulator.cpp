@@ -4,9 +4,9 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
-#include <atomic>
 #include <fstream>
 #include <mutex>
 #include <regex>
@@ -130,11 +130,14 @@ int nvrtcCompileProgram(Program* program, int count, const char* const* options)
   std::ofstream file(stem + ".cpp");
   file << program->source;
   const std::regex kernel(R"(\) (firesteel_\w+)\()");
-  for (std::sregex_iterator name(program->source.begin(), program->source.end(), kernel), end; name != end; ++name)
-    file << "extern \"C\" void call_" << name->str(1) << "(void** arguments) { call_with(" << name->str(1) << ", arguments); }\n";
+  for (std::sregex_iterator name(program->source.begin(), program->source.end(), kernel), end; name != end;
+       ++name)
+    file << "extern \"C\" void call_" << name->str(1) << "(void** arguments) { call_with(" << name->str(1)
+         << ", arguments); }\n";
   file.close();
   program->result = stem + ".so";
-  const std::string command = concat(FIRESTEEL_KERNEL_COMPILER, " '", stem, ".cpp' -o '", program->result, "'");
+  const std::string command =
+      concat(FIRESTEEL_KERNEL_COMPILER, " '", stem, ".cpp' -o '", program->result, "'");
   return std::system(command.c_str());  // NOLINT(bugprone-command-processor)
 }
 
@@ -162,7 +165,9 @@ int cuGetErrorString(int /*status*/, const char** text) {
 }
 
 int cuDriverGetVersion(int* version) { return give(13000, version); }
-int cuDeviceGetAttribute(int* value, int attribute) { return give(attribute == 75 ? 9 : attribute == 76 ? 0 : 2, value); }
+int cuDeviceGetAttribute(int* value, int attribute) {
+  return give(attribute == 75 ? 9 : attribute == 76 ? 0 : 2, value);
+}
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return give(2, blocks); }
 
 int cuCtxGetCurrent(Handle* context) {
@@ -187,7 +192,8 @@ int cuLaunchKernelEx(const firesteel::cuda::LaunchConfig* config, void (*entry)(
   const std::scoped_lock lock(mutex);
   machine = {.grid = {config->grid[0]}, .wait_for = Block::wait_for};
   for (; machine.block.x < machine.grid.x; ++machine.block.x) {
-    if (!Block(entry, arguments, static_cast<int>(config->block[0])).run(machine.block.x % 2 == 1)) return kFailed;
+    if (!Block(entry, arguments, static_cast<int>(config->block[0])).run(machine.block.x % 2 == 1))
+      return kFailed;
   }
   return machine.has_failed ? kFailed : 0;
 }

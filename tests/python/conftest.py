@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.register_assert_rewrite("oracle")
+
 
 from firesteel import _core
 from firesteel._cuda import find_nvrtc

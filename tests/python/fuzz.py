@@ -55,9 +55,14 @@ def random_program(seed):
     for _ in range(pick.randint(2, 9)):
         names = list(values)
         dims = {letter: pick.randrange(len(shape)) for letter in "de"}
-        step = pick.choice(STEPS).format(x=pick.choice(names[-3:]), y=pick.choice(names), n=pick.randint(1, 9), **dims)
+        step = pick.choice(STEPS).format(
+            x=pick.choice(names[-3:]), y=pick.choice(names), n=pick.randint(1, 9), **dims
+        )
         try:
-            if eval(step, {"torch": torch}, {k: x.to("meta") for k, x in values.items()}).numel() <= MOST_ELEMENTS:
+            if (
+                eval(step, {"torch": torch}, {k: x.to("meta") for k, x in values.items()}).numel()
+                <= MOST_ELEMENTS
+            ):
                 values[f"v{len(values)}"] = eval(step, {"torch": torch}, values)
                 lines.append(f"v{len(values) - 1} = {step}")
         except (RuntimeError, IndexError):
@@ -74,7 +79,9 @@ def check_program(seed, device):
     try:
         Checked(namespace["program"], device, tolerance=0, dynamic=seed % 4 == 0)(*inputs)
     except Exception as error:
-        return f"seed {seed}, {inputs[0].dtype}{[list(x.shape) for x in inputs]}: {str(error)[:300]}\n{source}"
+        return (
+            f"seed {seed}, {inputs[0].dtype}{[list(x.shape) for x in inputs]}: {str(error)[:300]}\n{source}"
+        )
     return None
 
 

@@ -17,7 +17,8 @@ import firesteel
 from firesteel._stats import recording
 from oracle import assert_same, assert_same_gradients
 
-# Their results are unspecified (as for a zero divisor on CUDA), their samples are sparse, or they bypass the dispatcher.
+# Their results are unspecified (as for a zero divisor on CUDA), their samples are sparse, or they
+# bypass the dispatcher.
 UNCOMPARABLE = ("empty", "new_empty", "resize_", "sparse.", "jiterator", "__rmod__")
 # The database seeds random ops from Python, which would happen while tracing and not while running.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -73,6 +74,8 @@ def check_op(op, device, dtype, count, gradients=False):
     if op.name.startswith(UNCOMPARABLE) or dtype not in op.supported_dtypes(device):
         return native, failures
     torch.manual_seed(0)
+    # With a whole side cropped, eager's gradient of a replicated edge is not that of its forward.
+    gradients = gradients and op.variant_test_name != "replicate_negative"
     gradients = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     samples = list(op.sample_inputs(device, dtype, requires_grad=gradients))
     for number, sample in enumerate(random.Random(0).sample(samples, min(count, len(samples)))):
@@ -98,7 +101,9 @@ def main():
     passed = failed = 0
     for op in op_db:
         for dtype in options.dtypes if op.name in options.names or not options.names else ():
-            native, failures = check_op(op, options.device, getattr(torch, dtype), options.samples, options.gradients)
+            native, failures = check_op(
+                op, options.device, getattr(torch, dtype), options.samples, options.gradients
+            )
             passed, failed = passed + native, failed + len(failures)
             for failure in failures[:2]:
                 print(failure, flush=True)

@@ -69,8 +69,10 @@ def state_of(args):
 
 
 def gradients(outputs, args):
-    """Of the arguments and their parameters, for gradients of the outputs that are random but always the same."""
-    leaves = [y for x in tree_leaves(args) for y in (x.parameters() if isinstance(x, torch.nn.Module) else [x])]
+    """Of the arguments and their parameters, for output gradients that are random but always the same."""
+    leaves = [
+        y for x in tree_leaves(args) for y in (x.parameters() if isinstance(x, torch.nn.Module) else [x])
+    ]
     leaves = [x for x in leaves if isinstance(x, torch.Tensor) and x.requires_grad]
     outputs = [y for y in tree_leaves(outputs) if isinstance(y, torch.Tensor) and y.requires_grad]
     generator = torch.Generator().manual_seed(1)
@@ -92,7 +94,16 @@ class Checked:
     """Each call asserts that `fn` is compiled whole, with just the named fallbacks, and acts as eager."""
 
     def __init__(
-        self, fn, device, *, fallbacks=(), tolerance=None, fullgraph=True, dynamic=False, dynamic_dims=(), **settings
+        self,
+        fn,
+        device,
+        *,
+        fallbacks=(),
+        tolerance=None,
+        fullgraph=True,
+        dynamic=False,
+        dynamic_dims=(),
+        **settings,
     ):
         self.fn, self.device, self.fallbacks, self.tolerance = fn, device, set(fallbacks), tolerance
         self.compiled = torch.compile(

@@ -29,7 +29,10 @@ def model():
 def test_blocks_share_one_compilation_and_keep_their_keys():
     net, x = model(), torch.randn(4, 8)
     keys, expected = list(net.state_dict()), net(x)
-    config = {"targets": {"by_name": ["0.?", "1"], "by_type": ["test_apply.Block"]}, "options": {"fullgraph": True}}
+    config = {
+        "targets": {"by_name": ["0.?", "1"], "by_type": ["test_apply.Block"]},
+        "options": {"fullgraph": True},
+    }
     assert firesteel.apply(net, config) == ["0.0", "0.1", "0.2", "1"]
     with recording() as graphs:
         assert_same(net(x), expected)
@@ -48,7 +51,15 @@ def test_the_root_is_the_default_and_compiled_modules_are_skipped():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_yaml_file_with_a_pass_that_takes_arguments(tmp_path, encoding):
-    lines = ["# größe", "targets:", "  by_name: 0.0.linear", "passes:", "  joint:", "    - timestep_flip", "    - test_apply.note_factor: {factor: 3}"]
+    lines = [
+        "# größe",
+        "targets:",
+        "  by_name: 0.0.linear",
+        "passes:",
+        "  joint:",
+        "    - timestep_flip",
+        "    - test_apply.note_factor: {factor: 3}",
+    ]
     path = tmp_path / "config.yaml"
     path.write_bytes("\r\n".join(lines).encode(encoding))
     net = model()

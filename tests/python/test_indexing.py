@@ -104,3 +104,12 @@ def test_a_bad_index_raises_with_the_users_line(fn, bad, error):
     with pytest.raises(error, match=r"out of range.*test_indexing\.py:\d+"):
         run.compiled(x, index.index_fill(0, torch.tensor(18), bad))
     run(x, index)
+
+
+def test_what_reads_a_scatter_stays_after_it(check):
+    def fn(x, index):
+        doubled = x * 2
+        updated = (doubled + 1).scatter_add(0, index, x)
+        return doubled.sin(), doubled, updated + 1
+
+    check(fn, torch.randn(9), torch.randint(9, (9,)))

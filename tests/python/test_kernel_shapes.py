@@ -72,6 +72,7 @@ def test_a_decoding_step_takes_few_kernels(check, generates_cuda, dtype, span):
 def test_products_with_unaligned_sizes(check):
     x, weight, bias = (torch.randn(shape).half() / 4 for shape in [(261, 301), (259, 301), (259,)])
     check(lambda x, w, b: (F.linear(x + 1, w, b), x.t() @ x, w.t() @ w), x, weight, bias)
+    check(lambda x, w: F.linear(x, w), x[:, :264].contiguous(), weight[:, :264].contiguous())
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int64, torch.int8])

@@ -10,7 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch._inductor import config as inductor
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.pattern_matcher import CallFunction, KeywordArg, PatternMatcherPass, register_graph_pattern
+from torch._inductor.pattern_matcher import (
+    CallFunction,
+    KeywordArg,
+    PatternMatcherPass,
+    register_graph_pattern,
+)
 
 import firesteel
 from oracle import Checked, assert_same
@@ -27,7 +32,9 @@ def matches(fn, *args, passes=None, stage="pre_forward", device="cpu", dynamic=F
 
 
 def compiled(fn, stage, *passes, **options):
-    return torch.compile(fn, backend="firesteel", fullgraph=True, options={"passes": {stage: passes}, **options})
+    return torch.compile(
+        fn, backend="firesteel", fullgraph=True, options={"passes": {stage: passes}, **options}
+    )
 
 
 def gated(x, y):
@@ -43,14 +50,18 @@ def test_a_pattern_matches_at_any_size_and_spelling(stage, dynamic):
     def fn(x, y):
         return gated(gated(x, y) + 1, x), torch.mul(y, torch.sigmoid(y) * y)
 
-    assert matches(fn, torch.randn(4, 5, 6), torch.randn(6), passes=[GATED], stage=stage, dynamic=dynamic) == {"gated": 3}
+    assert matches(
+        fn, torch.randn(4, 5, 6), torch.randn(6), passes=[GATED], stage=stage, dynamic=dynamic
+    ) == {"gated": 3}
 
 
 def test_numbers_are_captured_and_conditions_are_asked():
     def scaled(x, factor):
         return (x * factor).exp() + 1
 
-    rule = firesteel.replace(scaled, lambda x, factor: x.exp() ** factor + 1, [X, 0.5], when=lambda x, factor: factor > 0)
+    rule = firesteel.replace(
+        scaled, lambda x, factor: x.exp() ** factor + 1, [X, 0.5], when=lambda x, factor: factor > 0
+    )
 
     def fn(x):
         return scaled(x, 0.25), scaled(x, 3), scaled(x, -1.0), (x * 2).exp() + 5
@@ -63,9 +74,13 @@ def test_several_outputs_and_no_cycle():
     def pair(x, a, b):
         return x @ a, x @ b
 
-    rule = firesteel.replace(pair, lambda x, a, b: (x @ torch.cat([a, b], 1)).split([a.shape[1], b.shape[1]], 1), [X, X.t(), X.t()])
+    rule = firesteel.replace(
+        pair, lambda x, a, b: (x @ torch.cat([a, b], 1)).split([a.shape[1], b.shape[1]], 1), [X, X.t(), X.t()]
+    )
     x, a, b = torch.randn(3, 6, 6)
-    assert matches(lambda x, a, b: ((x @ a).relu().view(-1), x @ b.sin()), x, a, b, passes=[rule]) == {"pair": 1}
+    assert matches(lambda x, a, b: ((x @ a).relu().view(-1), x @ b.sin()), x, a, b, passes=[rule]) == {
+        "pair": 1
+    }
     assert matches(lambda x, a: x @ (x @ a), x, a, passes=[rule]) == {}
     assert "depends on one of its outputs" in rule.near_misses[0]
 
@@ -110,7 +125,10 @@ def swap(old, new):
 
 @pytest.mark.parametrize("stage", ["pre_grad", *ATEN_STAGES])
 def test_fx_passes_run_in_order_and_belong_to_one_compilation(stage):
-    sin, cos, tanh = (getattr(torch, name) if stage == "pre_grad" else getattr(aten, name).default for name in ("sin", "cos", "tanh"))
+    sin, cos, tanh = (
+        getattr(torch, name) if stage == "pre_grad" else getattr(aten, name).default
+        for name in ("sin", "cos", "tanh")
+    )
 
     def fn(x):
         return torch.sin(x).split(2)[1] + 1
@@ -135,7 +153,7 @@ def test_every_kind_of_node_survives_the_way_through_fx():
         return y[y > 0].sum(), F.dropout(x, 1e-9), x.new_ones(x.shape[0] + 1)
 
     stages = {stage: [lambda graph: graph.eliminate_dead_code()] for stage in ATEN_STAGES}
-    run = Checked(fn, "cpu", dynamic=True,  options={"passes": stages})
+    run = Checked(fn, "cpu", dynamic=True, options={"passes": stages})
     for rows in (6, 9):
         run(torch.nn.BatchNorm1d(4), torch.randn(rows, 4), torch.tensor([5]))
     assert len(run.graphs) == 1
@@ -144,7 +162,12 @@ def test_every_kind_of_node_survives_the_way_through_fx():
 def test_inductors_pattern_matcher_and_hooks():
     patterns = PatternMatcherPass()
 
-    @register_graph_pattern(CallFunction(aten.add.Tensor, CallFunction(aten.mm.default, KeywordArg("a"), KeywordArg("b")), KeywordArg("c")), pass_dict=patterns)
+    @register_graph_pattern(
+        CallFunction(
+            aten.add.Tensor, CallFunction(aten.mm.default, KeywordArg("a"), KeywordArg("b")), KeywordArg("c")
+        ),
+        pass_dict=patterns,
+    )
     def as_difference(match, a, b, c):
         match.replace_by_example(lambda a, b, c: a @ b - c, [a, b, c])
 
@@ -191,10 +214,18 @@ def adds_a_bad_node(graph):
 @pytest.mark.parametrize("stage", ["pre_grad", "pre_forward"])
 @pytest.mark.parametrize(
     ("bad", "told"),
-    [(raises, "oops"), (drops_an_output, "outputs|return"), (uses_too_early, "cos"), (reshapes, "sum"), (adds_a_bad_node, "mm")],
+    [
+        (raises, "oops"),
+        (drops_an_output, "outputs|return"),
+        (uses_too_early, "cos"),
+        (reshapes, "sum"),
+        (adds_a_bad_node, "mm"),
+    ],
 )
 def test_a_faulty_pass_is_named(stage, bad, told):
-    with pytest.raises(firesteel.CompileError, match=f"(?s)'{bad.__name__}' failed in the stage {stage}.*({told})"):
+    with pytest.raises(
+        firesteel.CompileError, match=f"(?s)'{bad.__name__}' failed in the stage {stage}.*({told})"
+    ):
         compiled(lambda x: (x.sin(), x.cos()), stage, bad)(torch.randn(3))
 
 
@@ -202,9 +233,13 @@ def test_a_faulty_pass_is_named(stage, bad, told):
 def test_checking_names_the_first_pass_that_changes_the_numbers(stage):
     wrong = firesteel.replace(torch.tanh, torch.sin, [X], name="wrong")
     with pytest.raises(firesteel.CompileError, match=r"'wrong' failed .* changes the numbers"):
-        compiled(lambda x: F.dropout(gated(x, x)).tanh(), stage, GATED, wrong, check_passes=True)(torch.randn(9))
+        compiled(lambda x: F.dropout(gated(x, x)).tanh(), stage, GATED, wrong, check_passes=True)(
+            torch.randn(9)
+        )
     with pytest.raises(firesteel.CompileError, match=r"'narrower' failed"):
-        compiled(torch.tanh, stage, firesteel.replace(torch.tanh, torch.Tensor.half, [X], name="narrower"))(torch.randn(9))
+        compiled(torch.tanh, stage, firesteel.replace(torch.tanh, torch.Tensor.half, [X], name="narrower"))(
+            torch.randn(9)
+        )
 
 
 def test_passes_can_be_switched_off_and_dumped(tmp_path):
@@ -231,7 +266,9 @@ def test_timestep_flip(dynamic):
     ]:
         assert matches(fn, torch.randn(2, 3, 8), dynamic=dynamic)["timestep_flip"] == count
     embed = pytest.importorskip("diffusers.models.embeddings").get_timestep_embedding
-    assert matches(lambda t: embed(t, 32, flip_sin_to_cos=True), torch.tensor([3, 20]), dynamic=dynamic) == {"timestep_flip": 1}
+    assert matches(lambda t: embed(t, 32, flip_sin_to_cos=True), torch.tensor([3, 20]), dynamic=dynamic) == {
+        "timestep_flip": 1
+    }
 
 
 def test_merge_matmuls(device):
@@ -244,7 +281,9 @@ def test_merge_matmuls(device):
     assert matches(lambda x, a: x @ (x @ a), x, a, device=device) == {}
     large = torch.randn(3, 200, 200) / 14
     assert matches(lambda x, a, b: (x @ a, x @ b), *large, device=device) == {}
-    assert matches(lambda x, a, b: (x @ a, x @ b), *large, passes=["merge_matmuls"], device=device) == {"merge_matmuls": 1}
+    assert matches(lambda x, a, b: (x @ a, x @ b), *large, passes=["merge_matmuls"], device=device) == {
+        "merge_matmuls": 1
+    }
 
 
 def test_attention_written_by_hand(device):
@@ -253,8 +292,16 @@ def test_attention_written_by_hand(device):
     mask[3] = True
     for fn, count in [
         (lambda q, k, v, m: (q @ k.mT / 4).softmax(-1) @ v, 1),
-        (lambda q, k, v, m: F.dropout((q[0] @ k[0].mT * 0.2).masked_fill(m, -math.inf).softmax(2), training=False) @ v[0], 1),
-        (lambda q, k, v, m: (q @ k.mT + torch.where(m, -math.inf, 0.5)).softmax(-1) @ v, int(device == "cpu")),
+        (
+            lambda q, k, v, m: (
+                F.dropout((q[0] @ k[0].mT * 0.2).masked_fill(m, -math.inf).softmax(2), training=False) @ v[0]
+            ),
+            1,
+        ),
+        (
+            lambda q, k, v, m: (q @ k.mT + torch.where(m, -math.inf, 0.5)).softmax(-1) @ v,
+            int(device == "cpu"),
+        ),
         (lambda q, k, v, m: (q @ k.mT).softmax(-2) @ v, 0),
         (lambda q, k, v, m: (q @ k.mT).softmax(-1).mT @ v, 0),
         (lambda q, k, v, m: (q @ k.mT * q).softmax(-1) @ v, 0),
@@ -282,7 +329,14 @@ def command(*args, **settings):
 
 
 def test_a_cpp_pass_built_outside_the_tree(tmp_path):
-    output_of("cmake", "-S", EXAMPLES / "cpp_pass", "-B", tmp_path, f"-DFiresteel_DIR={command('cmake-dir').strip()}")
+    output_of(
+        "cmake",
+        "-S",
+        EXAMPLES / "cpp_pass",
+        "-B",
+        tmp_path,
+        f"-DFiresteel_DIR={command('cmake-dir').strip()}",
+    )
     output_of("cmake", "--build", tmp_path)
     library = tmp_path / "libsquare_by_multiplying.so"
     assert matches(lambda x: x**2 + x**3, torch.randn(5), passes=[library]) == {"square_by_multiplying": 1}

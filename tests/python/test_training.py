@@ -42,7 +42,13 @@ def saved_bytes(fn, *args):
     return sum(storages.values()), result
 
 
-SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
+SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size": 99,
+}
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SMALL, **NO_DROPOUT, use_cache=False)),
@@ -63,7 +69,13 @@ def test_language_models(checked, name):
 def test_a_convolutional_model_updates_its_statistics(check):
     model = nn.Sequential(
         *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
-        *(nn.Conv2d(8, 8, 3, groups=4), nn.GroupNorm(2, 8), nn.SiLU(), nn.Upsample(scale_factor=2), nn.AvgPool2d(3)),
+        *(
+            nn.Conv2d(8, 8, 3, groups=4),
+            nn.GroupNorm(2, 8),
+            nn.SiLU(),
+            nn.Upsample(scale_factor=2),
+            nn.AvgPool2d(3),
+        ),
     )
     check(lambda model, x: model(x), model, torch.randn(4, 3, 20, 20), tolerance=2e-4)
 
@@ -71,10 +83,20 @@ def test_a_convolutional_model_updates_its_statistics(check):
 @pytest.mark.parametrize(
     "fn",
     [
-        lambda x: [f(x) for f in (F.gelu, F.elu, F.mish, F.softplus, F.hardtanh, F.leaky_relu, F.glu, torch.tanh)],
+        lambda x: [
+            f(x) for f in (F.gelu, F.elu, F.mish, F.softplus, F.hardtanh, F.leaky_relu, F.glu, torch.tanh)
+        ],
         lambda x: (x[1:, ::2].exp(), x[0].sum(), x.diagonal() * 2, x.flip(0).cumsum(1), x.amax(0)),
-        lambda x: (F.interpolate(x[None, None], scale_factor=1.5, mode="bilinear"), F.pad(x, (2, 1), "reflect")),
-        lambda x: (F.rms_norm(x, (8,), x[0]), F.layer_norm(x, (8,), x[1], x[2]), x.softmax(0), x.log_softmax(1)),
+        lambda x: (
+            F.interpolate(x[None, None], scale_factor=1.5, mode="bilinear"),
+            F.pad(x, (2, 1), "reflect"),
+        ),
+        lambda x: (
+            F.rms_norm(x, (8,), x[0]),
+            F.layer_norm(x, (8,), x[1], x[2]),
+            x.softmax(0),
+            x.log_softmax(1),
+        ),
         lambda x: F.cross_entropy(x, x.argmin(1), x[0].detach().abs(), ignore_index=1, label_smoothing=0.1),
         lambda x: (x[x > 0].sin(), F.embedding(x.argmax(1) % 6, x, padding_idx=2)),
         lambda x: torch.cond(x.sum() > 0, lambda: x.sin() @ x.t(), lambda: (x @ x.t()).exp()),
@@ -120,7 +142,12 @@ def test_autocast(check, device):
         with torch.autocast(device, torch.bfloat16):
             return model(x).float().square().mean()
 
-    check(fn, nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 8)), leaf(9, 16), tolerance=2e-2)
+    check(
+        fn,
+        nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 8)),
+        leaf(9, 16),
+        tolerance=2e-2,
+    )
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
@@ -153,7 +180,9 @@ def test_cheap_values_and_checkpoints_are_recomputed(device):
 def test_cross_entropy_saves_only_its_logits(device):
     x, w = (leaf(n, 16, dtype=torch.bfloat16, device=device) for n in (64, 3000))
     labels = torch.randint(3000, (64,), device=device)
-    size, _ = saved_bytes(compiled(lambda x, w, labels: F.cross_entropy((x @ w.t()).float(), labels)), x, w, labels)
+    size, _ = saved_bytes(
+        compiled(lambda x, w, labels: F.cross_entropy((x @ w.t()).float(), labels)), x, w, labels
+    )
     assert size < 64 * 3000 * 2 * 1.02
 
 
@@ -267,7 +296,9 @@ def test_higher_derivatives(device):
 def test_optimizers_with_a_changing_rate(device, make, foreach):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))).to(device)
     models = [model, copy.deepcopy(model)]
-    optimizers = [make(each.parameters(), lr=0.1 if foreach else torch.tensor(0.1), foreach=foreach) for each in models]
+    optimizers = [
+        make(each.parameters(), lr=0.1 if foreach else torch.tensor(0.1), foreach=foreach) for each in models
+    ]
     schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7) for optimizer in optimizers]
     steps, counts = [optimizers[0].step, torch.compile(optimizers[1].step, backend="firesteel")], []
     with recording() as graphs:

@@ -55,7 +55,7 @@ std::string generate(std::span<const NamedKernel> kernels, Isa isa, llvm::CodeGe
   module.setDataLayout(target->createDataLayout());
   module.setTargetTriple(target->getTargetTriple());
   for (const auto& [kernel, name] : kernels) {
-const llvm::Function* function = emit_kernel(module, name, *kernel, plan_vectors(*kernel, isa), isa);
+    const llvm::Function* function = emit_kernel(module, name, *kernel, plan_vectors(*kernel, isa), isa);
     std::string problem;
     llvm::raw_string_ostream report(problem);
     if (llvm::verifyFunction(*function, &report))
@@ -129,14 +129,17 @@ std::string Jit::identity() const {
     if (feature.second) features.push_back(feature.first().str());
   }
   std::ranges::sort(features);
-  return concat("cpu ", llvm::sys::getHostCPUName().str(), ", ", native_lanes(isa_), " lanes, ", join(features));
+  return concat("cpu ", llvm::sys::getHostCPUName().str(), ", ", native_lanes(isa_), " lanes, ",
+                join(features));
 }
 
 std::string Jit::compile(std::span<const NamedKernel> kernels) const {
   return generate(kernels, isa_, llvm::CodeGenFileType::ObjectFile);
 }
 
-std::shared_ptr<void> Jit::load(const std::string& object) const { return std::make_shared<LoadedCode>(object, isa_); }
+std::shared_ptr<void> Jit::load(const std::string& object) const {
+  return std::make_shared<LoadedCode>(object, isa_);
+}
 
 std::shared_ptr<const LoadedKernel> Jit::bind(const NamedKernel& named, std::shared_ptr<void> code) const {
   const Kernel& kernel = *named.kernel;

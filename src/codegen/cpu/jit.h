@@ -4,9 +4,9 @@
 #include <memory>
 #include <span>
 
+#include "codegen/generator.h"
 #include "library/cpu/contractions.h"
 #include "schedule/loop_ir.h"
-#include "codegen/generator.h"
 
 namespace firesteel::cpu {
 
@@ -33,7 +33,8 @@ class Jit final : public Generator {
   std::string identity() const override;
   std::string compile(std::span<const NamedKernel> kernels) const override;
   std::shared_ptr<void> load(const std::string& object) const override;
-  std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel, std::shared_ptr<void> code) const override;
+  std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel,
+                                           std::shared_ptr<void> code) const override;
   std::string listing(const NamedKernel& kernel) const override;
 
  private:

@@ -26,14 +26,16 @@ int nearest_architecture(int wanted) {
   std::vector<int> known(count);
   nvrtc().architectures(known.data());
   std::erase_if(known, [&](int architecture) { return architecture > wanted; });
-  ensure(!known.empty(), "this NVRTC no longer compiles for GPUs of compute capability ", wanted / 10, '.', wanted % 10);
+  ensure(!known.empty(), "this NVRTC no longer compiles for GPUs of compute capability ", wanted / 10, '.',
+         wanted % 10);
   return std::ranges::max(known);
 }
 
 class NvrtcProgram {
  public:
   explicit NvrtcProgram(const std::string& source) {
-    ensure(nvrtc().create(&handle_, source.c_str(), "kernels.cu", 0, nullptr, nullptr) == 0, "NVRTC ran out of memory");
+    ensure(nvrtc().create(&handle_, source.c_str(), "kernels.cu", 0, nullptr, nullptr) == 0,
+           "NVRTC ran out of memory");
   }
   NvrtcProgram(const NvrtcProgram&) = delete;
   NvrtcProgram& operator=(const NvrtcProgram&) = delete;
@@ -57,7 +59,8 @@ class NvrtcProgram {
 
 }  // namespace
 
-bool CompiledKernel::launch(std::span<void*> pointers, std::span<const int64_t> size_values, Handle stream, bool overlaps) const {
+bool CompiledKernel::launch(std::span<void*> pointers, std::span<const int64_t> size_values, Handle stream,
+                            bool overlaps) const {
   const int64_t wanted = blocks.evaluate(size_values);
   if (wanted <= 0) return false;
   ensure(wanted <= INT32_MAX, "a kernel has more blocks than a GPU can launch");
@@ -66,11 +69,12 @@ bool CompiledKernel::launch(std::span<void*> pointers, std::span<const int64_t> 
   for (void*& pointer : pointers) arguments.push_back(static_cast<void*>(&pointer));
   for (const int size : sizes) arguments.push_back(const_cast<int64_t*>(&size_values[size]));
   LaunchAttribute overlap{LaunchAttribute::kMayOverlapPrevious, {1}};
-  const LaunchConfig config{.grid = {static_cast<unsigned>(ceil_div(wanted, ceil_div(wanted, most_blocks))), 1, 1},
-                            .block = {static_cast<unsigned>(threads), 1, 1},
-                            .stream = stream,
-                            .attributes = &overlap,
-                            .attribute_count = overlaps && can_overlap ? 1U : 0U};
+  const LaunchConfig config{
+      .grid = {static_cast<unsigned>(ceil_div(wanted, ceil_div(wanted, most_blocks))), 1, 1},
+      .block = {static_cast<unsigned>(threads), 1, 1},
+      .stream = stream,
+      .attributes = &overlap,
+      .attribute_count = overlaps && can_overlap ? 1U : 0U};
   succeed(driver().launch(&config, function, arguments.data(), nullptr));
   return true;
 }
@@ -97,7 +101,8 @@ std::string Compiler::compile(std::span<const NamedKernel> kernels) const {
   NvrtcProgram program(source);
   if (!program.compile(std::array{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"}))
     fail("NVRTC: ", program.read(nvrtc().log_size, nvrtc().log).c_str());
-  return is_exact ? program.read(nvrtc().cubin_size, nvrtc().cubin) : program.read(nvrtc().ptx_size, nvrtc().ptx);
+  return is_exact ? program.read(nvrtc().cubin_size, nvrtc().cubin)
+                  : program.read(nvrtc().ptx_size, nvrtc().ptx);
 }
 
 std::shared_ptr<void> Compiler::load(const std::string& object) const {
@@ -107,7 +112,8 @@ std::shared_ptr<void> Compiler::load(const std::string& object) const {
   return {module, [](Handle) {}};
 }
 
-std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named, std::shared_ptr<void> code) const {
+std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named,
+                                                   std::shared_ptr<void> code) const {
   const KernelPlan plan = plan_threads(*named.kernel);
   const auto kernel = std::make_shared<CompiledKernel>();
   succeed(driver().find_function(&kernel->function, code.get(), named.name.c_str()));
@@ -125,7 +131,7 @@ std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named, std
   // Before CUDA 12.3, a graph could not hold kernels that overlap.
   int version = 0;
   succeed(driver().version(&version));
-  kernel->can_overlap = nearest_architecture(architecture_) >= 90 && version >= 12030 ;
+  kernel->can_overlap = nearest_architecture(architecture_) >= 90 && version >= 12030;
 
   // A CUDA graph of the user's may still launch it after its program is gone, so it stays for good.
   static std::mutex mutex;

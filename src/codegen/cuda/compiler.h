@@ -17,7 +17,8 @@ struct CompiledKernel : LoadedKernel {
 
   /// `pointers` are the buffers that callers see, and then the scratch memory. With `overlaps`, it
   /// may start before the kernel ahead of it in the stream has ended. Gives false if it has no work.
-  bool launch(std::span<void*> pointers, std::span<const int64_t> size_values, Handle stream, bool overlaps) const;
+  bool launch(std::span<void*> pointers, std::span<const int64_t> size_values, Handle stream,
+              bool overlaps) const;
 };
 
 /// For the current device, which is number `device`.
@@ -29,7 +30,8 @@ class Compiler final : public Generator {
   int place() const override { return device_; }
   std::string compile(std::span<const NamedKernel> kernels) const override;
   std::shared_ptr<void> load(const std::string& object) const override;
-  std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel, std::shared_ptr<void> code) const override;
+  std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel,
+                                           std::shared_ptr<void> code) const override;
   std::string listing(const NamedKernel& kernel) const override;
 
  private:

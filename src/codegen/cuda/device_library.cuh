@@ -97,7 +97,8 @@ INLINE void prefetch(const void* address) {
 }
 
 INLINE bool check(bool holds, bool applies) {
-  if (applies && !holds) __assertfail("an index is out of range, or another check failed", "firesteel", 0, "", 1);
+  if (applies && !holds)
+    __assertfail("an index is out of range, or another check failed", "firesteel", 0, "", 1);
   return holds;
 }
 
@@ -150,7 +151,8 @@ INLINE void load(T (&lanes)[kLanes], const T* from, Index first, Index end) {
   if (first <= 0 && end >= kLanes && (kIsAligned || u64(from) % sizeof(Whole) == 0)) {
     Whole chunks[sizeof(lanes) / sizeof(Whole)];
 #pragma unroll
-    for (int k = 0; k < sizeof(lanes) / sizeof(Whole); ++k) chunks[k] = reinterpret_cast<const Whole*>(from)[k];
+    for (int k = 0; k < sizeof(lanes) / sizeof(Whole); ++k)
+      chunks[k] = reinterpret_cast<const Whole*>(from)[k];
     memcpy(lanes, chunks, sizeof(lanes));
   } else {
 #pragma unroll

@@ -29,39 +29,39 @@ struct LaunchConfig {
 };
 
 // X(our name, the exported symbol, parameters)
-#define FIRESTEEL_DRIVER_FUNCTIONS(X)                                                \
-  X(error_string, cuGetErrorString, int, const char**)                               \
-  X(version, cuDriverGetVersion, int*)                                               \
-  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                          \
-  X(current_context, cuCtxGetCurrent, Handle*)                                       \
-  X(set_context, cuCtxSetCurrent, Handle)                                            \
-  X(primary_context, cuDevicePrimaryCtxRetain, Handle*, int)                         \
-  X(load_module, cuModuleLoadData, Handle*, const void*)                             \
-  X(find_function, cuModuleGetFunction, Handle*, Handle, const char*)                \
+#define FIRESTEEL_DRIVER_FUNCTIONS(X)                                                        \
+  X(error_string, cuGetErrorString, int, const char**)                                       \
+  X(version, cuDriverGetVersion, int*)                                                       \
+  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                  \
+  X(current_context, cuCtxGetCurrent, Handle*)                                               \
+  X(set_context, cuCtxSetCurrent, Handle)                                                    \
+  X(primary_context, cuDevicePrimaryCtxRetain, Handle*, int)                                 \
+  X(load_module, cuModuleLoadData, Handle*, const void*)                                     \
+  X(find_function, cuModuleGetFunction, Handle*, Handle, const char*)                        \
   X(resident_blocks, cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, Handle, int, size_t) \
-  X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)           \
-  X(copy, cuMemcpyDtoDAsync_v2, void*, const void*, size_t, Handle)                  \
-  X(create_stream, cuStreamCreate, Handle*, unsigned)                                \
-  X(is_capturing, cuStreamIsCapturing, Handle, int*)                                 \
-  X(begin_capture, cuStreamBeginCapture_v2, Handle, int)                             \
-  X(end_capture, cuStreamEndCapture, Handle, Handle*)                                \
-  X(instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)   \
-  X(launch_graph, cuGraphLaunch, Handle, Handle)                                     \
-  X(destroy_graph, cuGraphDestroy, Handle)                                           \
+  X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                   \
+  X(copy, cuMemcpyDtoDAsync_v2, void*, const void*, size_t, Handle)                          \
+  X(create_stream, cuStreamCreate, Handle*, unsigned)                                        \
+  X(is_capturing, cuStreamIsCapturing, Handle, int*)                                         \
+  X(begin_capture, cuStreamBeginCapture_v2, Handle, int)                                     \
+  X(end_capture, cuStreamEndCapture, Handle, Handle*)                                        \
+  X(instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)           \
+  X(launch_graph, cuGraphLaunch, Handle, Handle)                                             \
+  X(destroy_graph, cuGraphDestroy, Handle)                                                   \
   X(destroy_instance, cuGraphExecDestroy, Handle)
 
-#define FIRESTEEL_NVRTC_FUNCTIONS(X)                                                                   \
-  X(version, nvrtcVersion, int*, int*)                                                                 \
-  X(architecture_count, nvrtcGetNumSupportedArchs, int*)                                               \
-  X(architectures, nvrtcGetSupportedArchs, int*)                                                       \
-  X(create, nvrtcCreateProgram, Handle*, const char*, const char*, int, const char**, const char**)    \
-  X(compile, nvrtcCompileProgram, Handle, int, const char* const*)                                     \
-  X(log_size, nvrtcGetProgramLogSize, Handle, size_t*)                                                 \
-  X(log, nvrtcGetProgramLog, Handle, char*)                                                            \
-  X(cubin_size, nvrtcGetCUBINSize, Handle, size_t*)                                                    \
-  X(cubin, nvrtcGetCUBIN, Handle, char*)                                                               \
-  X(ptx_size, nvrtcGetPTXSize, Handle, size_t*)                                                        \
-  X(ptx, nvrtcGetPTX, Handle, char*)                                                                   \
+#define FIRESTEEL_NVRTC_FUNCTIONS(X)                                                                \
+  X(version, nvrtcVersion, int*, int*)                                                              \
+  X(architecture_count, nvrtcGetNumSupportedArchs, int*)                                            \
+  X(architectures, nvrtcGetSupportedArchs, int*)                                                    \
+  X(create, nvrtcCreateProgram, Handle*, const char*, const char*, int, const char**, const char**) \
+  X(compile, nvrtcCompileProgram, Handle, int, const char* const*)                                  \
+  X(log_size, nvrtcGetProgramLogSize, Handle, size_t*)                                              \
+  X(log, nvrtcGetProgramLog, Handle, char*)                                                         \
+  X(cubin_size, nvrtcGetCUBINSize, Handle, size_t*)                                                 \
+  X(cubin, nvrtcGetCUBIN, Handle, char*)                                                            \
+  X(ptx_size, nvrtcGetPTXSize, Handle, size_t*)                                                     \
+  X(ptx, nvrtcGetPTX, Handle, char*)                                                                \
   X(destroy, nvrtcDestroyProgram, Handle*)
 
 #define FIRESTEEL_DECLARE(name, symbol, ...) int (*name)(__VA_ARGS__);

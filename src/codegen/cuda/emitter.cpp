@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-
 namespace firesteel::cuda {
 namespace {
 
@@ -25,7 +24,8 @@ class KernelEmitter {
     if (plan_.has_prelude) {
       emit_prelude();
       // A block takes several turns, so that the prelude is repeated less.
-      const auto turn = out_.block("for (Index block = blockIdx.x; block < ", out_.index(plan_.blocks()), "; block += gridDim.x)");
+      const auto turn = out_.block("for (Index block = blockIdx.x; block < ", out_.index(plan_.blocks()),
+                                   "; block += gridDim.x)");
       for_own_nest([&](const NestPlan& nest) { emit_stages(nest, true); });
     } else {
       out_.line("const Index block = blockIdx.x;");
@@ -41,7 +41,8 @@ class KernelEmitter {
       const KernelBuffer& buffer = kernel_.buffers[k];
       // A load through a restricted pointer may move above the wait for the previous kernel.
       if (buffer.role < Role::Local)
-        parameters.push_back(concat(buffer.role == Role::Read ? "const " : "", type_name(buffer.dtype), buffer.is_stable ? "* __restrict__ b" : "* b", k));
+        parameters.push_back(concat(buffer.role == Role::Read ? "const " : "", type_name(buffer.dtype),
+                                    buffer.is_stable ? "* __restrict__ b" : "* b", k));
     }
     parameters.emplace_back("char* scratch");
     std::string sizes;
@@ -50,19 +51,22 @@ class KernelEmitter {
       sizes += concat("  const Index s", size, " = size", size, ";\n");
     }
     const int bits = out_.is_narrow() ? 32 : 64;
-    return concat("extern \"C\" __global__ void __launch_bounds__(", plan_.threads, ") ", name, '(', join(parameters),
-                  ") {\n  typedef i", bits, " Index;\n  typedef u", bits, " Natural;\n", sizes, out_.text(), "}\n");
+    return concat("extern \"C\" __global__ void __launch_bounds__(", plan_.threads, ") ", name, '(',
+                  join(parameters), ") {\n  typedef i", bits, " Index;\n  typedef u", bits, " Natural;\n",
+                  sizes, out_.text(), "}\n");
   }
 
   void declare_memory() {
-    out_.line(plan_.exchange_bytes == 0 ? "void* exchange = nullptr;"
-                                        : concat("__shared__ Words<16> exchange[", (plan_.exchange_bytes + 15) / 16, "];"));
+    out_.line(plan_.exchange_bytes == 0
+                  ? "void* exchange = nullptr;"
+                  : concat("__shared__ Words<16> exchange[", (plan_.exchange_bytes + 15) / 16, "];"));
     for (size_t k = 0; k < plan_.storage.size(); ++k) {
       const Storage& storage = plan_.storage[k];
       const DType dtype = kernel_.buffers[k].dtype;
       if (storage.elements == 0) continue;
       if (storage.is_shared)
-        out_.line("__shared__ Words<16> shared", k, '[', ceildiv(storage.elements * byte_size(dtype), kVectorBytes), "];");
+        out_.line("__shared__ Words<16> shared", k, '[',
+                  ceildiv(storage.elements * byte_size(dtype), kVectorBytes), "];");
       out_.line(type_name(dtype), "* b", k, " = reinterpret_cast<", type_name(dtype), "*>(",
                 storage.is_shared ? concat("shared", k) : "scratch + " + out_.index(storage.offset), ");");
     }
@@ -73,8 +77,9 @@ class KernelEmitter {
     Expr first = 0;
     for (const NestPlan& nest : plan_.main_nests()) {
       const Expr end = first + nest.rows.turns();
-      const auto branch = plan_.main_nests().size() == 1 ? out_.block()
-                                                         : out_.block(first == 0 ? "" : "else ", "if (block < ", out_.index(end), ')');
+      const auto branch = plan_.main_nests().size() == 1
+                              ? out_.block()
+                              : out_.block(first == 0 ? "" : "else ", "if (block < ", out_.index(end), ')');
       locate_row(nest, concat("(block - ", out_.index(first), ')'));
       emit_nest(nest);
       first = end;
@@ -87,7 +92,8 @@ class KernelEmitter {
     const std::string rows = out_.index(nest.rows.units);
     std::string active = divide_exactly(nest.rows.units, nest.rows.threads) ? "true" : "row < " + rows;
     Sizes conditions = nest.conditions;
-    if (nest.row_lanes.first != 0) conditions.push_back(nest.row_lanes.end - max(nest.row_lanes.first, 0) - 1);
+    if (nest.row_lanes.first != 0)
+      conditions.push_back(nest.row_lanes.end - max(nest.row_lanes.first, 0) - 1);
     for (const Expr& condition : conditions) {
       if (!provably_non_negative(condition)) active += concat(" && ", out_.index(condition), " >= 0");
     }
@@ -130,10 +136,13 @@ class KernelEmitter {
       if (plan.lanes.along != Lanes::Along::Folded || !plan.is_scalar() || !plan.lanes.is_whole()) continue;
       const auto is_load = [](const Instruction& load) { return load.kind == Instruction::Kind::Load; };
       const Expr row = Expr::index(kRow, nest.rows.units);
-      const auto shared_by_rows = [&](const Instruction& load) { return is_load(load) && !load.expr.uses(row); };
+      const auto shared_by_rows = [&](const Instruction& load) {
+        return is_load(load) && !load.expr.uses(row);
+      };
       if (std::ranges::none_of(plan.stage.body, shared_by_rows)) continue;
       for (const Instruction& load : plan.stage.body) {
-        const Expr start = load.expr - plan.lanes.symbol() - Expr::index(kUnit, plan.folded.units) * plan.lanes.count;
+        const Expr start =
+            load.expr - plan.lanes.symbol() - Expr::index(kUnit, plan.folded.units) * plan.lanes.count;
         const bool is_row = start.uses(row) && !start.any_atom([](const Atom& atom) {
           return atom.kind == AtomKind::Data || (atom.kind == AtomKind::Index && atom.id != kRow);
         });
@@ -144,7 +153,8 @@ class KernelEmitter {
     return found;
   }
 
-  /// Memory would be idle while the previous kernel ends. Beyond a few megabytes it was measured to cost time.
+  /// Memory would be idle while the previous kernel ends. Beyond a few megabytes it was measured to cost
+  /// time.
   bool is_worth_prefetching() const {
     constexpr int64_t kMostBytes = int64_t{4} << 20;
     int64_t bytes = 0;
@@ -159,8 +169,9 @@ class KernelEmitter {
     constexpr int kLine = 128;
     for (const Weights& weights : weights_of(nest)) {
       const int bytes = byte_size(kernel_.buffers[weights.buffer].dtype);
-      out_.line("for (Index k = ", thread_in(nest.group), " * ", kLine / bytes, "; active && k < ", out_.index(weights.length), "; k += ",
-                nest.group.threads * kLine / bytes, ") prefetch(b", weights.buffer, " + ", out_.index(weights.start), " + k);");
+      out_.line("for (Index k = ", thread_in(nest.group), " * ", kLine / bytes, "; active && k < ",
+                out_.index(weights.length), "; k += ", nest.group.threads * kLine / bytes, ") prefetch(b",
+                weights.buffer, " + ", out_.index(weights.start), " + k);");
     }
   }
 
@@ -173,7 +184,8 @@ class KernelEmitter {
 
 std::string thread_in(const Spread& spread) {
   if (spread.threads == 1) return "0";
-  return concat("(thread", spread.first_bit == 0 ? "" : concat(" >> ", spread.first_bit), " & ", spread.threads - 1, ')');
+  return concat("(thread", spread.first_bit == 0 ? "" : concat(" >> ", spread.first_bit), " & ",
+                spread.threads - 1, ')');
 }
 
 Source emit_kernel(const std::string& name, const Kernel& kernel, const KernelPlan& plan) {

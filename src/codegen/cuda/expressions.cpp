@@ -21,7 +21,8 @@ std::string convert_text(const std::string& value, DType from, DType to) {
   if (is_half(to)) return concat("to_", to, '(', convert_text(value, from, DType::F32), ')');
   if (to == DType::Bool) return concat('(', value, " != 0)");
   // As in eager, a real reaches a byte by way of a wide integer, and so wraps.
-  return concat(type_name(to), '(', is_float(from) && to == DType::U8 ? concat("i64(", value, ')') : value, ')');
+  return concat(type_name(to), '(', is_float(from) && to == DType::U8 ? concat("i64(", value, ')') : value,
+                ')');
 }
 
 std::string_view infix_of(ScalarOp op) {
@@ -64,7 +65,8 @@ std::string on_integers(ScalarOp op, DType dtype, const std::vector<std::string>
 double magnitude(const Expr& expr);
 
 double magnitude(const Atom& atom) {
-  double own = std::max(std::abs(static_cast<double>(atom.range.low)), std::abs(static_cast<double>(atom.range.high)));
+  double own =
+      std::max(std::abs(static_cast<double>(atom.range.low)), std::abs(static_cast<double>(atom.range.high)));
   if (atom.kind == AtomKind::Product) {
     own = 1;
     for (const AtomPtr& factor : atom.factors) own *= std::max(1.0, magnitude(*factor));
@@ -74,12 +76,14 @@ double magnitude(const Atom& atom) {
 
 double magnitude(const Expr& expr) {
   double sum = std::abs(static_cast<double>(expr.constant()));
-  for (const Term& term : expr.terms()) sum += std::abs(static_cast<double>(term.coefficient)) * std::max(1.0, magnitude(*term.atom));
+  for (const Term& term : expr.terms())
+    sum += std::abs(static_cast<double>(term.coefficient)) * std::max(1.0, magnitude(*term.atom));
   return sum;
 }
 
 std::string integer_text(int64_t value) {
-  return std::abs(value / 2) < INT32_MAX / 2 ? concat(value) : concat("i64(", static_cast<uint64_t>(value), "ULL)");
+  return std::abs(value / 2) < INT32_MAX / 2 ? concat(value)
+                                             : concat("i64(", static_cast<uint64_t>(value), "ULL)");
 }
 
 std::string atom_text(const Atom& atom) {
@@ -109,7 +113,8 @@ std::string atom_text(const Atom& atom) {
 }  // namespace
 
 std::string type_name(DType dtype) {
-  if (is_half(dtype) || is_opaque(dtype)) return byte_size(dtype) == 16 ? "Words<16>" : concat('u', 8 * byte_size(dtype));
+  if (is_half(dtype) || is_opaque(dtype))
+    return byte_size(dtype) == 16 ? "Words<16>" : concat('u', 8 * byte_size(dtype));
   if (is_float(dtype)) return dtype == DType::F32 ? "float" : "double";
   return concat(dtype);
 }
@@ -119,7 +124,9 @@ std::string literal(const Number& number, DType dtype) {
   if (is_half(dtype)) return convert_text(literal(number, DType::F32), DType::F32, dtype);
   if (!is_float(dtype)) return concat(type_name(dtype), '(', integer_text(std::get<int64_t>(number)), ')');
   const double real = as_double(number);
-  if (!std::isfinite(real)) return concat(type_name(dtype), "(bits_as<float>(", std::bit_cast<uint32_t>(static_cast<float>(real)), "U))");
+  if (!std::isfinite(real))
+    return concat(type_name(dtype), "(bits_as<float>(", std::bit_cast<uint32_t>(static_cast<float>(real)),
+                  "U))");
   std::ostringstream text;
   write_real(text << type_name(dtype) << '(', real);
   return text.str() + ')';
@@ -130,7 +137,8 @@ std::string apply(ScalarOp op, DType from, DType to, const std::vector<std::stri
   if (op == Where) return concat('(', x[0], " ? ", x[1], " : ", x[2], ')');
   if (op == Max || op == Min) return call(op == Max ? "larger" : "smaller", x);
   if (!is_float(from) && info(op).scalar_class != ScalarClass::Compare) return on_integers(op, from, x);
-  if (!infix_of(op).empty()) return concat('(', op == Neg ? "" : x[0] + ' ', infix_of(op), ' ', x.back(), ')');
+  if (!infix_of(op).empty())
+    return concat('(', op == Neg ? "" : x[0] + ' ', infix_of(op), ' ', x.back(), ')');
   const std::string_view function = op == Abs ? "fabs" : op == Rem ? "fmod" : info(op).name;
   return call(concat(function, from == DType::F32 ? "f" : ""), x);
 }
@@ -142,7 +150,8 @@ std::string_view symbol_name(int id) {
 }
 
 std::string index_text(const Expr& expr) {
-  if (const Atom* atom = expr.as_atom(); atom != nullptr && atom->kind != AtomKind::Product) return atom_text(*atom);
+  if (const Atom* atom = expr.as_atom(); atom != nullptr && atom->kind != AtomKind::Product)
+    return atom_text(*atom);
   std::string text;
   for (const Term& term : expr.terms()) {
     text += text.empty() ? "" : " + ";

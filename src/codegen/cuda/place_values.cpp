@@ -22,7 +22,8 @@ struct Held {
 };
 
 bool loads(const Stage& stage, int buffer) {
-  return std::ranges::any_of(stage.body, [&](const Instruction& load) { return load.kind == Kind::Load && load.target == buffer; });
+  return std::ranges::any_of(
+      stage.body, [&](const Instruction& load) { return load.kind == Kind::Load && load.target == buffer; });
 }
 
 bool has_one_spread(const StagePlan& plan) { return plan.stage.loops.empty() != plan.stage.folded.empty(); }
@@ -38,7 +39,8 @@ bool reaches(const Held& held, const StagePlan& reader, int block_threads) {
   const int64_t most = block_threads > 512 ? kMaxHeldElements / 2 : kMaxHeldElements;
   return has_one_spread(source) && has_one_spread(reader) && spread == reader.unit_spread() &&
          source.lanes.count == reader.lanes.count && source.lanes.first == reader.lanes.first &&
-         source.lanes.end == reader.lanes.end && turns.is_constant() && turns.constant() * source.lanes.count <= most;
+         source.lanes.end == reader.lanes.end && turns.is_constant() &&
+         turns.constant() * source.lanes.count <= most;
 }
 
 void forward_in_registers(const Kernel& kernel, NestPlan& nest, int block_threads) {
@@ -48,9 +50,11 @@ void forward_in_registers(const Kernel& kernel, NestPlan& nest, int block_thread
     int& place = held.instruction == kNone ? held.stage->result : held.stage->fills[held.instruction];
     const StagePlan& source = *held.stage;
     const bool is_scalar = held.instruction == kNone && source.is_scalar();
-    const Registers registers{kernel.buffers[held.buffer].dtype, is_scalar ? 1 : source.unit_spread().turns().constant(),
+    const Registers registers{kernel.buffers[held.buffer].dtype,
+                              is_scalar ? 1 : source.unit_spread().turns().constant(),
                               is_scalar ? nest.row_lanes.count : source.lanes.count};
-    if (place != kNone || (!is_scalar && used + registers.turns * registers.lanes > kMaxRegisters)) return place;
+    if (place != kNone || (!is_scalar && used + registers.turns * registers.lanes > kMaxRegisters))
+      return place;
     used += registers.turns * registers.lanes;
     nest.registers.push_back(registers);
     return place = static_cast<int>(nest.registers.size()) - 1;
@@ -63,11 +67,13 @@ void forward_in_registers(const Kernel& kernel, NestPlan& nest, int block_thread
       const Instruction& load = stage.body[k];
       if (load.kind != Kind::Load || load.expr.uses(AtomKind::Data)) continue;
       const auto found = std::ranges::find_if(known, [&](const Held& held) {
-        return held.buffer == load.target && held.address == load.expr && held.stage != &plan && reaches(held, plan, block_threads);
+        return held.buffer == load.target && held.address == load.expr && held.stage != &plan &&
+               reaches(held, plan, block_threads);
       });
       if (found != known.end()) {
         plan.reads[k] = registers_of(*found);
-      } else if (load.mask == kNone && kernel.buffers[load.target].role == Role::Read && load.expr.uses(Expr::index(kUnit, 2))) {
+      } else if (load.mask == kNone && kernel.buffers[load.target].role == Role::Read &&
+                 load.expr.uses(Expr::index(kUnit, 2))) {
         known.push_back({load.target, load.expr, &plan, k});
       }
     }
@@ -78,7 +84,8 @@ void forward_in_registers(const Kernel& kernel, NestPlan& nest, int block_thread
 std::vector<int> memory_read_by(const StagePlan& plan) {
   std::vector<int> buffers;
   for (size_t k = 0; k < plan.reads.size(); ++k) {
-    if (plan.stage.body[k].kind == Kind::Load && plan.reads[k] == kNone) buffers.push_back(plan.stage.body[k].target);
+    if (plan.stage.body[k].kind == Kind::Load && plan.reads[k] == kNone)
+      buffers.push_back(plan.stage.body[k].target);
   }
   return buffers;
 }
@@ -88,8 +95,9 @@ void place_barriers(NestPlan& nest) {
   std::vector<int> written;
   for (StagePlan& plan : nest.stages) {
     const std::vector<int> reads = memory_read_by(plan);
-    plan.waits = nest.group.threads > 1 && (std::ranges::find_first_of(reads, written) != reads.end() ||
-                                            (plan.stores && std::ranges::count(read, plan.stage.buffer) != 0));
+    plan.waits =
+        nest.group.threads > 1 && (std::ranges::find_first_of(reads, written) != reads.end() ||
+                                   (plan.stores && std::ranges::count(read, plan.stage.buffer) != 0));
     if (plan.waits) read = written = {};
     read.insert(read.end(), reads.begin(), reads.end());
     if (plan.stores) written.push_back(plan.stage.buffer);
@@ -97,7 +105,8 @@ void place_barriers(NestPlan& nest) {
 }
 
 /// Gives each row's share of a local buffer its own addresses, in shared memory while that lasts.
-void place_local(const Kernel& kernel, int buffer, NestPlan& nest, KernelPlan& plan, int64_t& shared_bytes, bool is_prelude) {
+void place_local(const Kernel& kernel, int buffer, NestPlan& nest, KernelPlan& plan, int64_t& shared_bytes,
+                 bool is_prelude) {
   const KernelBuffer& local = kernel.buffers[buffer];
   const Expr size = ceildiv(local.size * nest.row_lanes.count, kVectorBytes) * kVectorBytes;
   const int64_t bytes = size.hint() * nest.rows.threads * byte_size(local.dtype);
@@ -114,7 +123,8 @@ void place_local(const Kernel& kernel, int buffer, NestPlan& nest, KernelPlan& p
   }
   storage.elements = rows * size;
   const auto relocate = [&](Expr& address) {
-    address = Expr::index(storage.is_shared ? kSlot : kRow, rows) * size + address * nest.row_lanes.count + nest.row_lanes.symbol();
+    address = Expr::index(storage.is_shared ? kSlot : kRow, rows) * size + address * nest.row_lanes.count +
+              nest.row_lanes.symbol();
   };
   for (StagePlan& stage : nest.stages) {
     if (stage.stage.buffer == buffer) relocate(stage.stage.offset);
@@ -132,15 +142,19 @@ void place_values(const Kernel& kernel, KernelPlan& plan) {
   for (size_t buffer = 0; buffer < kernel.buffers.size(); ++buffer) {
     if (kernel.buffers[buffer].role != Role::Shared) continue;
     plan.storage[buffer].elements = kernel.buffers[buffer].size;
-    shared_bytes += kernel.buffers[buffer].size.constant() * byte_size(kernel.buffers[buffer].dtype) + kVectorBytes;
+    shared_bytes +=
+        kernel.buffers[buffer].size.constant() * byte_size(kernel.buffers[buffer].dtype) + kVectorBytes;
   }
   for (NestPlan& nest : plan.nests) {
     forward_in_registers(kernel, nest, plan.threads);
     for (StagePlan& writer : nest.stages) {
       const int buffer = writer.stage.buffer;
       if (kernel.buffers[buffer].role != Role::Local) continue;
-      writer.stores = std::ranges::any_of(nest.stages, [&](const StagePlan& reader) { return std::ranges::count(memory_read_by(reader), buffer) != 0; });
-      if (writer.stores) place_local(kernel, buffer, nest, plan, shared_bytes, plan.has_prelude && &nest == plan.nests.data());
+      writer.stores = std::ranges::any_of(nest.stages, [&](const StagePlan& reader) {
+        return std::ranges::count(memory_read_by(reader), buffer) != 0;
+      });
+      if (writer.stores)
+        place_local(kernel, buffer, nest, plan, shared_bytes, plan.has_prelude && &nest == plan.nests.data());
     }
     place_barriers(nest);
   }

@@ -15,12 +15,18 @@ using Conditions = std::vector<std::string>;
 class StageEmitter {
  public:
   StageEmitter(CodeWriter& out, const Kernel& kernel, const NestPlan& nest, const StagePlan& plan)
-      : out_(out), kernel_(kernel), nest_(nest), plan_(plan), stage_(plan.stage), lanes_(plan.lanes),
+      : out_(out),
+        kernel_(kernel),
+        nest_(nest),
+        plan_(plan),
+        stage_(plan.stage),
+        lanes_(plan.lanes),
         dtype_(stage_.body[stage_.value].dtype) {
     for (const Instruction& instruction : stage_.body) {
       const auto is_varying = [&](int operand) { return operand != kNone && varies_[operand]; };
       const int held = plan.reads[varies_.size()];
-      varies_.push_back((held != kNone && nest.registers[held].lanes > 1) || varies(expr_of(instruction)) || is_varying(instruction.mask) ||
+      varies_.push_back((held != kNone && nest.registers[held].lanes > 1) || varies(expr_of(instruction)) ||
+                        is_varying(instruction.mask) ||
                         std::ranges::any_of(instruction.operands, is_varying));
     }
   }
@@ -41,7 +47,8 @@ class StageEmitter {
     const auto fold = steps_of(plan_.folded, false);
     Conditions writes;
     if (by_all) add_leader(nest_.group, writes);
-    const bool is_direct = stage_.form == Form::Scatter && (stage_.combiner != Combiner::Replace || !is_vector(stage_.offset));
+    const bool is_direct =
+        stage_.form == Form::Scatter && (stage_.combiner != Combiner::Replace || !is_vector(stage_.offset));
     out_.line(type_name(dtype_), " values[", lanes_.count, "];");
     emit_body([&] { is_direct ? emit_update() : out_.line("values[lane] = t", stage_.value, ';'); });
     if (!is_direct) emit_store(writes, lanes_, "turn");
@@ -50,7 +57,8 @@ class StageEmitter {
  private:
   bool uses_registers() const {
     const auto is_array = [&](int place) { return place != kNone && nest_.registers[place].turns > 1; };
-    return is_array(plan_.result) || std::ranges::any_of(plan_.reads, is_array) || std::ranges::any_of(plan_.fills, is_array);
+    return is_array(plan_.result) || std::ranges::any_of(plan_.reads, is_array) ||
+           std::ranges::any_of(plan_.fills, is_array);
   }
 
   /// A condition that changes only between vectors is asked once for all their lanes.
@@ -62,7 +70,8 @@ class StageEmitter {
 
   bool varies(const Expr& expr) const {
     return expr.any_atom([&](const Atom& atom) {
-      return (atom.kind == AtomKind::Index && atom.id == kLane) || (atom.kind == AtomKind::Data && varies_[atom.id]);
+      return (atom.kind == AtomKind::Index && atom.id == kLane) ||
+             (atom.kind == AtomKind::Data && varies_[atom.id]);
     });
   }
 
@@ -70,7 +79,8 @@ class StageEmitter {
 
   void add_any_lane(Conditions& conditions) {
     if (lanes_.first != 0 || !provably_non_negative(lanes_.end - 1))
-      conditions.push_back(concat(out_.index(lanes_.end), " > larger<Index>(", out_.index(lanes_.first), ", 0)"));
+      conditions.push_back(
+          concat(out_.index(lanes_.end), " > larger<Index>(", out_.index(lanes_.first), ", 0)"));
   }
 
   static void add_leader(const Spread& spread, Conditions& conditions) {
@@ -91,11 +101,13 @@ class StageEmitter {
     CodeWriter::Block block;
     Turns(StageEmitter& owner, const Spread& spread, std::string_view turn)
         : block(spread.turns() == 1 ? owner.out_.block()
-                                    : owner.out_.block("for (Index ", turn, " = 0; ", turn, " < ", owner.out_.index(spread.turns()), "; ++", turn, ')')) {
+                                    : owner.out_.block("for (Index ", turn, " = 0; ", turn, " < ",
+                                                       owner.out_.index(spread.turns()), "; ++", turn, ')')) {
       if (spread.units == 1 && spread.threads == 1) return;
       owner.out_.index(spread.units);
       owner.out_.line("const Index ", symbol_name(spread.symbol), " = ",
-                      spread.turns() == 1 ? "" : concat(turn, " * ", spread.threads, " + "), thread_in(spread), ';');
+                      spread.turns() == 1 ? "" : concat(turn, " * ", spread.threads, " + "),
+                      thread_in(spread), ';');
     }
   };
 
@@ -112,23 +124,27 @@ class StageEmitter {
     if (spread.units == 1 && spread.threads == 1) return out_.block();
     if (unrolls) unroll(spread.turns(), false);
     const std::string_view name = symbol_name(spread.symbol);
-    return out_.block("for (Index ", name, " = ", thread_in(spread), "; ", name, " < ", out_.index(spread.units), "; ", name, " += ", spread.threads, ')');
+    return out_.block("for (Index ", name, " = ", thread_in(spread), "; ", name, " < ",
+                      out_.index(spread.units), "; ", name, " += ", spread.threads, ')');
   }
 
   CodeWriter::Block each_lane(const Lanes& lanes) {
     if (lanes.count > 1) out_.line("#pragma unroll");
-    const std::string exists =
-        lanes.is_whole() ? "" : concat(" if (lane >= ", out_.index(lanes.first), " && lane < ", out_.index(lanes.end), ')');
+    const std::string exists = lanes.is_whole() ? ""
+                                                : concat(" if (lane >= ", out_.index(lanes.first),
+                                                         " && lane < ", out_.index(lanes.end), ')');
     return out_.block("for (Index lane = 0; lane < ", lanes.count, "; ++lane)", exists);
   }
 
   std::string in_registers(int place, std::string_view turn) const {
     const Registers& registers = nest_.registers[place];
-    return concat("held", place, '[', registers.turns > 1 ? turn : "0", "][", registers.lanes > 1 ? "lane" : "0", ']');
+    return concat("held", place, '[', registers.turns > 1 ? turn : "0", "][",
+                  registers.lanes > 1 ? "lane" : "0", ']');
   }
 
   /// The arguments that say where a vector lies.
-  std::string vector_call(std::string_view function, int buffer, const Expr& address, std::string_view lanes) {
+  std::string vector_call(std::string_view function, int buffer, const Expr& address,
+                          std::string_view lanes) {
     const Expr start = address - lanes_.symbol();
     const bool is_aligned = kernel_.buffers[buffer].is_aligned && divide_exactly(start, lanes_.count);
     const std::string memory = concat('b', buffer, " + ", out_.index(start));
@@ -139,7 +155,8 @@ class StageEmitter {
 
   bool loads_vector(size_t k) const {
     const Instruction& load = stage_.body[k];
-    return load.kind == Kind::Load && plan_.reads[k] == kNone && is_vector(load.expr) && (load.mask == kNone || !varies_[load.mask]);
+    return load.kind == Kind::Load && plan_.reads[k] == kNone && is_vector(load.expr) &&
+           (load.mask == kNone || !varies_[load.mask]);
   }
 
   std::string value_of(size_t k) {
@@ -149,15 +166,20 @@ class StageEmitter {
     const std::string mask = instruction.mask == kNone ? "true" : concat('t', instruction.mask);
     switch (instruction.kind) {
       case Kind::Constant: return literal(instruction.number, instruction.dtype);
-      case Kind::Index: return out_.index(expr_of(instruction)) + (instruction.dtype == DType::Bool ? " >= 0" : "");
+      case Kind::Index:
+        return out_.index(expr_of(instruction)) + (instruction.dtype == DType::Bool ? " >= 0" : "");
       case Kind::Check: return concat("check(", operands[0], ", ", mask, ')');
-      case Kind::Map: return apply(instruction.op, stage_.body[instruction.operands.back()].dtype, instruction.dtype, operands);
+      case Kind::Map:
+        return apply(instruction.op, stage_.body[instruction.operands.back()].dtype, instruction.dtype,
+                     operands);
       case Kind::Load: break;
     }
     if (plan_.reads[k] != kNone) return in_registers(plan_.reads[k], "turn");
     if (loads_vector(k)) return concat("vector", k, "[lane]");
     const std::string element = concat('b', instruction.target, '[', out_.index(instruction.expr), ']');
-    return instruction.mask == kNone ? element : concat(mask, " ? ", element, " : ", type_name(instruction.dtype), "()");
+    return instruction.mask == kNone
+               ? element
+               : concat(mask, " ? ", element, " : ", type_name(instruction.dtype), "()");
   }
 
   /// What all lanes share comes first, then whole vectors, and then the rest lane by lane.
@@ -165,15 +187,18 @@ class StageEmitter {
     const auto is_per_lane = [&](size_t k) { return varies_[k] || lanes_.count == 1; };
     const auto define = [&](bool per_lane) {
       for (size_t k = 0; k < stage_.body.size(); ++k) {
-        if (is_per_lane(k) == per_lane) out_.line("const ", type_name(stage_.body[k].dtype), " t", k, " = ", value_of(k), ';');
+        if (is_per_lane(k) == per_lane)
+          out_.line("const ", type_name(stage_.body[k].dtype), " t", k, " = ", value_of(k), ';');
       }
     };
     define(false);
     for (size_t k = 0; k < stage_.body.size(); ++k) {
       if (!loads_vector(k)) continue;
       const Instruction& load = stage_.body[k];
-      out_.line(type_name(load.dtype), " vector", k, '[', lanes_.count, load.mask == kNone ? "];" : "] = {};");
-      out_.line(load.mask == kNone ? "" : concat("if (t", load.mask, ") "), vector_call("load", load.target, load.expr, concat("vector", k)));
+      out_.line(type_name(load.dtype), " vector", k, '[', lanes_.count,
+                load.mask == kNone ? "];" : "] = {};");
+      out_.line(load.mask == kNone ? "" : concat("if (t", load.mask, ") "),
+                vector_call("load", load.target, load.expr, concat("vector", k)));
     }
     const auto lane = each_lane(lanes_);
     define(true);
@@ -190,17 +215,20 @@ class StageEmitter {
     }
     if (!plan_.stores) return;
     const auto guard = out_.block_if(writes);
-    if (lanes.count > 1 && is_vector(stage_.offset)) return out_.line(vector_call("store", stage_.buffer, stage_.offset, "values"));
+    if (lanes.count > 1 && is_vector(stage_.offset))
+      return out_.line(vector_call("store", stage_.buffer, stage_.offset, "values"));
     const auto lane = each_lane(lanes);
     out_.line('b', stage_.buffer, '[', out_.index(stage_.offset), "] = values[lane];");
   }
 
   std::string combined(const std::string& a, const std::string& b) const {
     if (finds_position(stage_.combiner))
-      return concat("more_extreme<", stage_.combiner == Combiner::ArgMax ? "true" : "false", ">(", a, ", ", b, ')');
+      return concat("more_extreme<", stage_.combiner == Combiner::ArgMax ? "true" : "false", ">(", a, ", ", b,
+                    ')');
     const DType wide = compute_type(dtype_);
     const auto widened = [&](const std::string& x) { return apply(ScalarOp::Cast, dtype_, wide, {x}); };
-    return apply(ScalarOp::Cast, wide, dtype_, {apply(info(stage_.combiner).op, wide, wide, {widened(a), widened(b)})});
+    return apply(ScalarOp::Cast, wide, dtype_,
+                 {apply(info(stage_.combiner).op, wide, wide, {widened(a), widened(b)})});
   }
 
   void emit_update() {
@@ -214,20 +242,25 @@ class StageEmitter {
     } else if (stage_.combiner == Combiner::Sum && dtype_ == DType::I64) {
       out_.line("atomicAdd(reinterpret_cast<u64*>(&", element, "), u64(", value, "));");
     } else {
-      out_.line("update_atomically(&", element, ", [&](", type_name(dtype_), " old) { return ", combined("old", value), "; });");
+      out_.line("update_atomically(&", element, ", [&](", type_name(dtype_), " old) { return ",
+                combined("old", value), "; });");
     }
   }
 
-  std::string total_type() const { return finds_position(stage_.combiner) ? concat("Found<", type_name(dtype_), '>') : type_name(dtype_); }
+  std::string total_type() const {
+    return finds_position(stage_.combiner) ? concat("Found<", type_name(dtype_), '>') : type_name(dtype_);
+  }
 
   void declare_totals(std::string_view name) {
     std::string identity = literal(identity_of(stage_.combiner, dtype_), dtype_);
-    if (finds_position(stage_.combiner)) identity = concat('{', identity, ", ", literal(Range::kHighest, DType::I64), '}');
+    if (finds_position(stage_.combiner))
+      identity = concat('{', identity, ", ", literal(Range::kHighest, DType::I64), '}');
     out_.line(total_type(), ' ', name, "[] = {", join(std::vector(lanes_.count, identity)), "};");
   }
 
   void declare_combine() {
-    out_.line("const auto combine = [](", total_type(), " a, ", total_type(), " b) { return ", combined("a", "b"), "; };");
+    out_.line("const auto combine = [](", total_type(), " a, ", total_type(), " b) { return ",
+              combined("a", "b"), "; };");
   }
 
   void accumulate() {
@@ -235,8 +268,10 @@ class StageEmitter {
     std::string total = concat("combine(totals[lane], t", stage_.value, ')');
     if (finds_position(stage_.combiner)) {
       total = concat("combine(totals[lane], {t", stage_.value, ", ", out_.index(stage_.position), "})");
-    } else if (stage_.combiner == Combiner::Sum && is_float(dtype_) && last.kind == Kind::Map && last.op == ScalarOp::Mul) {
-      total = apply(ScalarOp::Fma, dtype_, dtype_, {concat('t', last.operands[0]), concat('t', last.operands[1]), "totals[lane]"});
+    } else if (stage_.combiner == Combiner::Sum && is_float(dtype_) && last.kind == Kind::Map &&
+               last.op == ScalarOp::Mul) {
+      total = apply(ScalarOp::Fma, dtype_, dtype_,
+                    {concat('t', last.operands[0]), concat('t', last.operands[1]), "totals[lane]"});
     }
     out_.line("totals[lane] = ", total, ';');
   }
@@ -276,14 +311,15 @@ class StageEmitter {
     Conditions writes;
     add_leader(plan_.folded, writes);
     if (plan_.folded.threads > 1) {
-      out_.line("combine_threads<", plan_.folded.first_bit, ", ", plan_.folded.threads, ">(results, exchange, ",
-                plan_.result != kNone ? "true" : writes[0], ", combine);");
+      out_.line("combine_threads<", plan_.folded.first_bit, ", ", plan_.folded.threads,
+                ">(results, exchange, ", plan_.result != kNone ? "true" : writes[0], ", combine);");
     }
     results.clear();
     for (int lane = 0; lane < kept.count; ++lane)
       results.push_back(concat("results[", lane, finds_position(stage_.combiner) ? "].position" : "]"));
     const auto guard = out_.block_if(exists);
-    out_.line("const ", type_name(kernel_.buffers[stage_.buffer].dtype), " values[] = {", join(results), "};");
+    out_.line("const ", type_name(kernel_.buffers[stage_.buffer].dtype), " values[] = {", join(results),
+              "};");
     emit_store(writes, kept, "turn");
   }
 

@@ -17,7 +17,9 @@ constexpr int kMaxExchangeBytes = 16 << 10;
 constexpr int64_t kEnoughThreads = int64_t{1} << 17;
 
 int bits_of(int threads) { return std::countr_zero(static_cast<unsigned>(threads)); }
-int threads_for(int64_t units, int most) { return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(units, 1, most))); }
+int threads_for(int64_t units, int most) {
+  return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(units, 1, most)));
+}
 int id_of(const Expr& loop) { return loop.as_atom()->id; }
 
 /// A load or a store of memory that callers see.
@@ -26,7 +28,9 @@ struct Traffic {
   int bytes;
   double weight;  // the bytes that it touches in all
 
-  bool runs_along(const Sizes& loops) const { return !loops.empty() && std::abs(step_of(address, id_of(loops.back()))) == 1; }
+  bool runs_along(const Sizes& loops) const {
+    return !loops.empty() && std::abs(step_of(address, id_of(loops.back()))) == 1;
+  }
 };
 
 std::vector<Traffic> traffic_of(const Kernel& kernel, const Sizes& rows, const Stage& stage) {
@@ -36,7 +40,8 @@ std::vector<Traffic> traffic_of(const Kernel& kernel, const Sizes& rows, const S
     const int bytes = byte_size(kernel.buffers[buffer].dtype);
     double weight = bytes;
     for (const Sizes* loops : {&rows, &stage.loops, &stage.folded}) {
-      for (const Expr& loop : *loops) weight *= address.uses(loop) ? static_cast<double>(extent_of(loop).hint()) : 1;
+      for (const Expr& loop : *loops)
+        weight *= address.uses(loop) ? static_cast<double>(extent_of(loop).hint()) : 1;
     }
     traffic.push_back({address, bytes, weight});
   };
@@ -73,7 +78,9 @@ void substitute(Stage& stage, const Sizes& loops, const Sizes& values) {
   stage.for_each_expr([&](Expr& expr) {
     expr = expr.substitute([&](const Atom& symbol) -> std::optional<Expr> {
       const auto found = std::ranges::find(loops, symbol.id, id_of);
-      return symbol.kind == AtomKind::Index && found != loops.end() ? std::optional(values[found - loops.begin()]) : std::nullopt;
+      return symbol.kind == AtomKind::Index && found != loops.end()
+                 ? std::optional(values[found - loops.begin()])
+                 : std::nullopt;
     });
   });
 }
@@ -95,7 +102,8 @@ Sizes number_steps(const Sizes& extents, Spread& spread) {
 Sizes number_vectors(const Sizes& loops, Spread& spread, Lanes& lanes, Expr start) {
   Sizes extents = extents_of(loops);
   const Expr length = extents.back();
-  const bool shifts = !start.uses(AtomKind::Data) && length.hint() >= 16 * lanes.count && !divide_exactly(start, lanes.count);
+  const bool shifts =
+      !start.uses(AtomKind::Data) && length.hint() >= 16 * lanes.count && !divide_exactly(start, lanes.count);
   extents.back() = ceildiv(length + (shifts ? lanes.count - 1 : 0), lanes.count);
   Sizes values = number_steps(extents, spread);
   for (size_t k = 0; k + 1 < loops.size(); ++k) start = start.with(loops[k], values[k]);
@@ -116,9 +124,10 @@ class NestPlanner {
       const std::vector<Traffic> traffic = traffic_of(kernel, nest.rows, stage);
       const double along_loops = weight_along(traffic, stage.loops);
       const double along_folded = weight_along(traffic, stage.folded);
-      along_.push_back(stage.loops.empty() && stage.folded.empty()                                      ? Along::Nothing
-                       : stage.folded.empty() || (!stage.loops.empty() && along_loops > along_folded) ? Along::Loops
-                                                                                                        : Along::Folded);
+      along_.push_back(stage.loops.empty() && stage.folded.empty() ? Along::Nothing
+                       : stage.folded.empty() || (!stage.loops.empty() && along_loops > along_folded)
+                           ? Along::Loops
+                           : Along::Folded);
       across += weight_along(traffic, nest.rows);
       within += std::max(along_loops, along_folded);
       for (const Traffic& each : traffic) {
@@ -134,7 +143,9 @@ class NestPlanner {
     // Little work is done soonest by many threads that each do a small part.
     constexpr int64_t kFewThreads = 4096;
     const int64_t rows = trip_count(nest.rows).hint();
-    while (lanes_ > 1 && (is_across_ ? rows * work_ < kFewThreads * lanes_ || rows < 8 * lanes_ : work_ < 4 * lanes_)) lanes_ /= 2;
+    while (lanes_ > 1 &&
+           (is_across_ ? rows * work_ < kFewThreads * lanes_ || rows < 8 * lanes_ : work_ < 4 * lanes_))
+      lanes_ /= 2;
     if (is_across_) lanes_ = lanes_within(extent_of(nest.rows.back()), lanes_);
     group_ = choose_group(rows);
   }
@@ -145,7 +156,9 @@ class NestPlanner {
     if (is_prelude) group_ = block_threads;
     for (;; lanes_ /= 2) {
       NestPlan plan = attempt(block_threads);
-      const auto fits = [&](const StagePlan& stage) { return exchange_bytes(stage, block_threads) <= kMaxExchangeBytes; };
+      const auto fits = [&](const StagePlan& stage) {
+        return exchange_bytes(stage, block_threads) <= kMaxExchangeBytes;
+      };
       if (lanes_ == 1 || std::ranges::all_of(plan.stages, fits)) return plan;
     }
   }
@@ -153,7 +166,9 @@ class NestPlanner {
  private:
   static constexpr int kRowsSideBySide = 8;
 
-  static const Sizes& vector_loops(const Stage& stage, Along along) { return along == Along::Loops ? stage.loops : stage.folded; }
+  static const Sizes& vector_loops(const Stage& stage, Along along) {
+    return along == Along::Loops ? stage.loops : stage.folded;
+  }
 
   int choose_group(int64_t rows) const {
     const Form form = nest_.stages[0].form;
@@ -186,11 +201,13 @@ class NestPlanner {
     NestPlan plan;
     plan.rows.threads = block_threads / group_;
     plan.group = {.threads = group_};
-    (is_across_ ? plan.group.first_bit : plan.rows.first_bit) = bits_of(is_across_ ? plan.rows.threads : group_);
+    (is_across_ ? plan.group.first_bit : plan.rows.first_bit) =
+        bits_of(is_across_ ? plan.rows.threads : group_);
     const Sizes values = number_rows(plan);
     std::vector<std::pair<Expr, Expr>> starts;
     for (size_t k = 0; k < along_.size(); ++k) {
-      StagePlan& stage = plan.stages.emplace_back(StagePlan{.stage = nest_.stages[k], .lanes = plan.row_lanes});
+      StagePlan& stage =
+          plan.stages.emplace_back(StagePlan{.stage = nest_.stages[k], .lanes = plan.row_lanes});
       substitute(stage.stage, nest_.rows, values);
       number_stage(stage, is_across_ ? Along::Nothing : along_[k], starts);
       share_group(stage, plan.group, is_across_ || along_[k] != Along::Loops);
@@ -201,20 +218,24 @@ class NestPlanner {
   Sizes number_rows(NestPlan& plan) const {
     if (!is_across_) return number_steps(extents_of(nest_.rows), plan.rows);
     std::vector<Traffic> traffic;
-    for (const Stage& stage : nest_.stages) std::ranges::copy(traffic_of(kernel_, nest_.rows, stage), std::back_inserter(traffic));
+    for (const Stage& stage : nest_.stages)
+      std::ranges::copy(traffic_of(kernel_, nest_.rows, stage), std::back_inserter(traffic));
     const std::optional<size_t> other = transposed_loop(traffic);
     const Traffic* lead = other || work_ > 1 ? nullptr : leading(traffic, nest_.rows);
     if (lanes_ > 1) plan.row_lanes = {.along = Along::Rows, .count = lanes_};
     if (other) return number_tiles(plan, *other);
     if (lanes_ == 1) return number_steps(extents_of(nest_.rows), plan.rows);
-    return number_vectors(nest_.rows, plan.rows, plan.row_lanes, lead ? lead->address.with(nest_.rows.back(), 0) : 0);
+    return number_vectors(nest_.rows, plan.rows, plan.row_lanes,
+                          lead ? lead->address.with(nest_.rows.back(), 0) : 0);
   }
 
   /// The row loop along which a large load runs, if that is not the last.
   std::optional<size_t> transposed_loop(const std::vector<Traffic>& traffic) const {
     const auto heaviest = std::ranges::max_element(traffic, {}, &Traffic::weight);
     for (const Traffic& each : traffic) {
-      if (work_ > 1 || each.weight * 8 < heaviest->weight || std::abs(step_of(each.address, id_of(nest_.rows.back()))) <= 4) continue;
+      if (work_ > 1 || each.weight * 8 < heaviest->weight ||
+          std::abs(step_of(each.address, id_of(nest_.rows.back()))) <= 4)
+        continue;
       for (size_t k = 0; k + 1 < nest_.rows.size(); ++k) {
         if (each.runs_along({nest_.rows[k]})) return k;
       }
@@ -263,19 +284,20 @@ class NestPlanner {
       Expr start = lead ? lead->address.with(loops.back(), 0) : 0;
       if (stage.loops.size() + stage.folded.size() == 1) {
         const auto known = std::ranges::find(starts, extent_of(loops[0]), &std::pair<Expr, Expr>::first);
-        start = known == starts.end() ? starts.emplace_back(extent_of(loops[0]), start).second : known->second;
+        start =
+            known == starts.end() ? starts.emplace_back(extent_of(loops[0]), start).second : known->second;
       } else if (each == Along::Loops && !stage.folded.empty()) {
         start = 0;
       }
       plan.lanes = {.along = along, .count = lanes};
       substitute(stage, loops, number_vectors(loops, spread, plan.lanes, start));
     }
-    
   }
 
   /// The loop that runs along memory gets the threads that are side by side.
   static void share_group(StagePlan& plan, const Spread& group, bool folds_first) {
-    Spread& inner = plan.stage.folded.empty() || !(folds_first || plan.stage.loops.empty()) ? plan.loops : plan.folded;
+    Spread& inner =
+        plan.stage.folded.empty() || !(folds_first || plan.stage.loops.empty()) ? plan.loops : plan.folded;
     Spread& outer = &inner == &plan.loops ? plan.folded : plan.loops;
     inner.threads = group.threads;
     if (!plan.stage.loops.empty() && !plan.stage.folded.empty()) {
@@ -296,7 +318,6 @@ class NestPlanner {
   bool is_across_ = false;    // adjacent threads take adjacent rows
   int lanes_ = 1;
   int group_ = 1;
-  
 };
 
 }  // namespace
@@ -309,9 +330,11 @@ Expr KernelPlan::blocks() const {
 
 int exchange_bytes(const StagePlan& plan, int block_threads) {
   const Spread& folded = plan.folded;
-  if (plan.stage.form != Form::Reduce || folded.threads == 1 || folded.threads << folded.first_bit <= kWarp) return 0;
+  if (plan.stage.form != Form::Reduce || folded.threads == 1 || folded.threads << folded.first_bit <= kWarp)
+    return 0;
   const int shuffled = std::max(kWarp >> folded.first_bit, 1);
-  const int element = finds_position(plan.stage.combiner) ? 16 : byte_size(plan.stage.body[plan.stage.value].dtype);
+  const int element =
+      finds_position(plan.stage.combiner) ? 16 : byte_size(plan.stage.body[plan.stage.value].dtype);
   return block_threads / shuffled * (plan.lanes.along == Along::Folded ? 1 : plan.lanes.count) * element;
 }
 

@@ -46,9 +46,9 @@ struct StagePlan {
   Lanes lanes;
 
   // Set by place_values.
-  bool waits = false;   // for the rest of its group, before it starts
-  bool stores = true;   // to memory
-  int result = kNone;   // the registers that keep its values
+  bool waits = false;      // for the rest of its group, before it starts
+  bool stores = true;      // to memory
+  int result = kNone;      // the registers that keep its values
   std::vector<int> reads;  // for each instruction: the registers that it reads instead of memory
   std::vector<int> fills;  // and those that it fills for later stages
 

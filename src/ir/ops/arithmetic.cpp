@@ -99,7 +99,8 @@ void define_basic(OpTable& table) {
   define_pointwise(table, {"addcmul"}, {0, 1, 2}, Domain::Numbers,
                    [](Call& call, const Tensors& x) { return x[0] + scaled(call, x[1], 3) * x[2]; });
   // Dynamo writes `add_` with a tensor as `alpha` this way.
-  define_pointwise(table, {"prims::fma"}, {0, 1, 2}, Domain::Floats, [](Call&, const Tensors& x) { return fma(x[0], x[1], x[2]); });
+  define_pointwise(table, {"prims::fma"}, {0, 1, 2}, Domain::Floats,
+                   [](Call&, const Tensors& x) { return fma(x[0], x[1], x[2]); });
   define_pointwise(table, {"addcdiv"}, {0, 1, 2}, Domain::Floats,
                    [](Call& call, const Tensors& x) { return x[0] + scaled(call, x[1], 3) / x[2]; });
   define_pointwise(table, {"lerp.Scalar", "lerp.Tensor"}, {0, 1, 2}, Domain::Floats, lerp);
@@ -159,8 +160,9 @@ void define_functions(OpTable& table) {
   binary({"pow.Tensor_Tensor"}, Domain::Floats, Pow);
   table.define({"pow.Scalar"}, pointwise({0, 1}, Domain::Floats,
                                          [](Call&, const Tensors& x) { return map(Pow, {x[0], x[1]}); }));
-  define_pointwise(table, {"pow.Tensor_Scalar"}, {0, 1}, Domain::Numbers,
-                   [](Call& call, const Tensors& x) { return call.arg(1).is<Value*>() ? map(Pow, {x[0], x[1]}) : power(x[0], call.real(1)); });
+  define_pointwise(table, {"pow.Tensor_Scalar"}, {0, 1}, Domain::Numbers, [](Call& call, const Tensors& x) {
+    return call.arg(1).is<Value*>() ? map(Pow, {x[0], x[1]}) : power(x[0], call.real(1));
+  });
   binary({"bitwise_and.Tensor", "bitwise_and.Scalar", "bitwise_and.Scalar_Tensor"}, Domain::Integers, And);
   binary({"bitwise_or.Tensor", "bitwise_or.Scalar", "bitwise_or.Scalar_Tensor"}, Domain::Integers, Or);
   binary({"bitwise_xor.Tensor", "bitwise_xor.Scalar", "bitwise_xor.Scalar_Tensor"}, Domain::Integers, Xor);

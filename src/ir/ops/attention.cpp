@@ -31,7 +31,8 @@ Tensor per_key_head(const Attention& attention, Tensor x) {
 }
 
 Tensor scores_of(Call& call, const Attention& attention) {
-  const Tensor products = batched_product(call, per_key_head(attention, widen(attention.query)), transpose(per_key_head(attention, attention.key), 1, 2));
+  const Tensor products = batched_product(call, per_key_head(attention, widen(attention.query)),
+                                          transpose(per_key_head(attention, attention.key), 1, 2));
   Tensor scores = reshape(products, attention.score_sizes()) * attention.scale;
   if (attention.bias) scores = scores + cast(*attention.bias, scores.dtype());
   if (attention.causal) {
@@ -62,18 +63,21 @@ struct Positions {
 };
 
 Attention read_attention(Call& call, Positions at) {
-Attention attention{
-.query = call.tensor(at.query), .key = call.tensor(at.query + 1), .value = call.tensor(at.query + 2), .causal = call.flag(at.causal)};
+  Attention attention{.query = call.tensor(at.query),
+                      .key = call.tensor(at.query + 1),
+                      .value = call.tensor(at.query + 2),
+                      .causal = call.flag(at.causal)};
   if (at.bias && call.has(*at.bias)) attention.bias = expand(call.floats(*at.bias), attention.score_sizes());
-  attention.scale =
-      call.has(at.scale) ? call.real(at.scale) : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
+  attention.scale = call.has(at.scale) ? call.real(at.scale)
+                                       : 1 / std::sqrt(call.assume().specialize(attention.query.size(3)));
   return attention;
 }
 
 /// PyTorch's CUDA kernels work on tiles of 64 queries or more, so one query is faster in our loops.
 Results attention_on_cuda(Call& call, Positions at) {
   const TensorType& query = call.type(0);
-  bool decodes = query.rank() == 4 && query.sizes[2] == 1 && call.real(at.dropout) == 0 && !call.flag(at.causal);
+  bool decodes =
+      query.rank() == 4 && query.sizes[2] == 1 && call.real(at.dropout) == 0 && !call.flag(at.causal);
   for (size_t k = 1; k < call.node().results.size(); ++k) decodes = decodes && !call.needs_result(k);
   if (!decodes || !call.assume().same(query.sizes[0], call.type(1).sizes[0])) return call.by_library();
   Tensors results{cast(in_steps(call, read_attention(call, at)).first, query.dtype)};
@@ -82,13 +86,15 @@ Results attention_on_cuda(Call& call, Positions at) {
   return results;
 }
 
-/// Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA graph.
+/// Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA
+/// graph.
 Results gradient_on_cuda(Call& call) {
   if (call.node().ordered) return call.by_library();
   Node stateless{.args = call.args_in_eager_layout()};
   stateless.replace_operands([&](Value* operand) {
     const TensorType& type = operand->type;
-    return type.device == kOpaqueDevice ? call.emit(Primitive::Empty, {}, type.dtype, type.sizes).value : operand;
+    return type.device == kOpaqueDevice ? call.emit(Primitive::Empty, {}, type.dtype, type.sizes).value
+                                        : operand;
   });
   return call.call_library(call.node().op, std::move(stateless.args), types_of(call.node().results));
 }
@@ -98,22 +104,28 @@ Sizes flash_strides(Call& call, const Sizes& sizes) {
 }
 
 /// In steps, all scores lie in memory at once. PyTorch's kernels hold only a block of them.
-bool has_few_scores(const Attention& attention) { return product(attention.score_sizes()).hint() <= int64_t{1} << 24; }
+bool has_few_scores(const Attention& attention) {
+  return product(attention.score_sizes()).hint() <= int64_t{1} << 24;
+}
 
 Results flash_gradient_on_cpu(Call& call) {
   const DType dtype = call.type(0).dtype;
-  const Attention attention = read_attention(call, {.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9});
-  if (!has_own_matrix_kernels(call, dtype) || !has_few_scores(attention) || call.real(6) != 0) return call.by_library();
+  const Attention attention =
+      read_attention(call, {.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9});
+  if (!has_own_matrix_kernels(call, dtype) || !has_few_scores(attention) || call.real(6) != 0)
+    return call.by_library();
   const auto flat = [&](Tensor x) { return per_key_head(attention, x); };
   const auto like = [&](Tensor x, Tensor operand) { return cast(reshape(x, operand.sizes()), dtype); };
   const Tensor gradient = call.floats(0);
   const Tensor offset = sum(gradient * call.floats(4), {3});
   const Tensor weights = exp(scores_of(call, attention) - reshape(call.floats(5), offset.sizes()));
-  const Tensor of_weights = reshape(batched_product(call, flat(gradient), transpose(flat(attention.value), 1, 2)), weights.sizes());
+  const Tensor of_weights =
+      reshape(batched_product(call, flat(gradient), transpose(flat(attention.value), 1, 2)), weights.sizes());
   const Tensor of_scores = flat(weights * (of_weights - offset) * attention.scale);
-  return {like(batched_product(call, of_scores, flat(attention.key)), attention.query),
-          like(batched_product(call, transpose(of_scores, 1, 2), flat(widen(attention.query))), attention.key),
-          like(batched_product(call, transpose(flat(weights), 1, 2), flat(gradient)), attention.value)};
+  return {
+      like(batched_product(call, of_scores, flat(attention.key)), attention.query),
+      like(batched_product(call, transpose(of_scores, 1, 2), flat(widen(attention.query))), attention.key),
+      like(batched_product(call, transpose(flat(weights), 1, 2), flat(gradient)), attention.value)};
 }
 
 Results flash_attention_on_cpu(Call& call) {
@@ -130,7 +142,8 @@ Results flash_attention_on_cpu(Call& call) {
           "the sizes do not fit");
   const bool few = attention.query.size(2).hint() <= kFewQueries;
   const bool trains = call.node().results.size() > 1 && call.needs_result(1);
-  if (dtype == DType::F64 || (!few && (!has_own_matrix_kernels(call, dtype) || (trains && !has_few_scores(attention))))) {
+  if (dtype == DType::F64 ||
+      (!few && (!has_own_matrix_kernels(call, dtype) || (trains && !has_few_scores(attention))))) {
     const Sizes sizes = attention.result_sizes();
     const Sizes rows(sizes.begin(), sizes.end() - 1);
     return call.call_library(call.node().op, call.args_in_eager_layout(),
@@ -139,7 +152,7 @@ Results flash_attention_on_cpu(Call& call) {
   }
   auto [result, log_total] = in_steps(call, attention);
   if (!few && !trains) {
-result = call.emit(
+    result = call.emit(
         Primitive::Attention,
         {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
          attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},

@@ -19,8 +19,10 @@ Tensor Call::tensor(const Attribute& attribute) {
   require(attribute.is<Value*>(), "a number stands for a tensor");
   const Tensor operand = on_own_device(attribute);
   if (operand.value->type.device == device()) return operand;
-  require(operand.rank() == 0 && operand.value->type.device == "cpu", "the operands are on different devices");
-  if (const std::optional<Number> known = constant_of(operand.value)) return constant(*known, operand.dtype());
+  require(operand.rank() == 0 && operand.value->type.device == "cpu",
+          "the operands are on different devices");
+  if (const std::optional<Number> known = constant_of(operand.value))
+    return constant(*known, operand.dtype());
   return transfer(operand, true);
 }
 
@@ -58,9 +60,10 @@ Attributes Call::args_in_eager_layout() {
 Tensors Call::by_library() {
   Node kept = node_;
   kept.args = args_in_eager_layout();
-  
+
   Tensors results;
-  for (Value* result : graph().append(std::move(kept), types_of(node_.results))->results) results.push_back(wrap(result));
+  for (Value* result : graph().append(std::move(kept), types_of(node_.results))->results)
+    results.push_back(wrap(result));
   return results;
 }
 
@@ -133,7 +136,7 @@ DType result_type(const Call& call, std::span<const int> positions) {
     size_t group = 2;
     DType dtype = arg.is<bool>() ? DType::Bool : DType::I64;
     if (call.is_real(position)) dtype = call.default_float();
-if (call.is_tensor(position)) {
+    if (call.is_tensor(position)) {
       dtype = call.type(position).dtype;
       group = call.type(position).rank() > 0 ? 0 : 1;
     }

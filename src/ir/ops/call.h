@@ -14,7 +14,11 @@ class Call : public Builder {
   /// `lowered` gives the value in `builder`'s graph for an operand of `node`.
   Call(Builder builder, const Node& node, Capabilities capabilities, FunctionRef<Value*(Value*)> lowered,
        std::span<const int> uses = {})
-: Builder(std::move(builder)), node_(node), capabilities_(capabilities), lowered_(lowered), uses_(uses) {}
+      : Builder(std::move(builder)),
+        node_(node),
+        capabilities_(capabilities),
+        lowered_(lowered),
+        uses_(uses) {}
 
   const Node& node() const { return node_; }
   const Capabilities& capabilities() const { return capabilities_; }
@@ -23,7 +27,9 @@ class Call : public Builder {
   bool needs_result(size_t position) const { return uses_.empty() || uses_[node_.results[position]->id] > 0; }
   const Attribute& arg(size_t position) const;
   bool has(size_t position) const { return position < node_.args.size() && !arg(position).is_none(); }
-  bool is_tensor(size_t position) const { return has(position) && arg(position).is<Value*>() && !node_.operand(position)->type.is_number; }
+  bool is_tensor(size_t position) const {
+    return has(position) && arg(position).is<Value*>() && !node_.operand(position)->type.is_number;
+  }
   /// A Python float, whether it is fixed or changes.
   bool is_real(size_t position) const;
 

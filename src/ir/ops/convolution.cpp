@@ -36,11 +36,13 @@ Tensor by_library(Call& call, const Sizes& sizes) {
 /// Tensor cores want channels last, and cuDNN would otherwise transpose around each call.
 bool wants_channels_last(const Call& call) {
   const DType dtype = call.type(0).dtype;
-  return call.generates_cuda() && call.type(0).rank() == 4 && (is_half(dtype) || (dtype == DType::F32 && call.capabilities().tf32_convolutions));
+  return call.generates_cuda() && call.type(0).rank() == 4 &&
+         (is_half(dtype) || (dtype == DType::F32 && call.capabilities().tf32_convolutions));
 }
 
 Value* channels_last(Call& call, int position) {
-  return restride(call.tensor(position), strides_for(call.type(position).sizes, MemoryFormat::ChannelsLast)).value;
+  return restride(call.tensor(position), strides_for(call.type(position).sizes, MemoryFormat::ChannelsLast))
+      .value;
 }
 
 /// Its arguments start with (gradient, input, weight), and end with which of the three results are wanted.
@@ -49,13 +51,15 @@ Results gradient_by_library(Call& call) {
   std::vector<TensorType> types = types_of(call.node().results);
   for (int position = 0; wants_channels_last(call) && position < 3; ++position) {
     args[position] = channels_last(call, position);
-    if (types[position].rank() == 4) types[position].strides = strides_for(types[position].sizes, MemoryFormat::ChannelsLast);
+    if (types[position].rank() == 4)
+      types[position].strides = strides_for(types[position].sizes, MemoryFormat::ChannelsLast);
   }
   const Attribute wants_bias = std::exchange(std::get<Attributes>(args.back())[2], false);
   Tensors results = call.call_library(call.node().op, std::move(args), std::move(types));
   Dims dims = all_dims(call.type(0).rank());
   dims.erase(dims.begin() + 1);
-  if (wants_bias == Attribute(true)) results[2] = cast(reduce(Combiner::Sum, widen(call.tensor(0)), dims, false), results[2].dtype());
+  if (wants_bias == Attribute(true))
+    results[2] = cast(reduce(Combiner::Sum, widen(call.tensor(0)), dims, false), results[2].dtype());
   return results;
 }
 
@@ -65,11 +69,12 @@ Tensor by_cudnn(Call& call, const Sizes& sizes) {
   Attributes args = call.args_in_eager_layout();
   Sizes strides = result_strides(call, sizes);
   if (wants_channels_last(call)) {
- for (const int position : {kInput, kWeight}) args[position] = channels_last(call, position);
-strides = strides_for(sizes, MemoryFormat::ChannelsLast);
+    for (const int position : {kInput, kWeight}) args[position] = channels_last(call, position);
+    strides = strides_for(sizes, MemoryFormat::ChannelsLast);
   }
   args[kBias] = {};
-  const Tensor result = call.call_library(call.node().op, std::move(args), {call.type_for(dtype, sizes, strides)})[0];
+  const Tensor result =
+      call.call_library(call.node().op, std::move(args), {call.type_for(dtype, sizes, strides)})[0];
   return call.has(kBias) ? cast(widen(result) + along(call.floats(kBias), 1, result.rank()), dtype) : result;
 }
 
@@ -126,7 +131,8 @@ Tensor convolution(Call& call) {
           "it is lowered for operands of one float dtype");
   require(count >= 1 && count <= 3 && weight.rank() == x.rank(), "the ranks do not fit");
   require(call.assume().below(0, x.numel()) && call.assume().below(0, weight.numel()), "an operand is empty");
-  if (call.flag(kTransposed)) return (call.generates_cuda() ? by_cudnn : by_library)(call, transposed_sizes(call, count));
+  if (call.flag(kTransposed))
+    return (call.generates_cuda() ? by_cudnn : by_library)(call, transposed_sizes(call, count));
 
   const Expr groups = call.integer(kGroups);
   require(call.assume().same(x.size(1), weight.size(1) * groups) &&
@@ -156,7 +162,9 @@ Tensor convolution(Call& call) {
 
 }  // namespace
 
-void define_convolution(OpTable& table) { table.define({"convolution"}, convolution, result_strides);
- table.define_library({"convolution_backward"}, gradient_by_library); }
+void define_convolution(OpTable& table) {
+  table.define({"convolution"}, convolution, result_strides);
+  table.define_library({"convolution_backward"}, gradient_by_library);
+}
 
 }  // namespace firesteel

@@ -1,8 +1,8 @@
 // Factories, fills and copies.
 #include <cmath>
 
-#include "ir/ops/creation.h"
 #include "ir/accessors.h"
+#include "ir/ops/creation.h"
 
 namespace firesteel {
 namespace {
@@ -64,8 +64,8 @@ Tensor arange(Call& call, int bounds) {
   const int64_t step = bounds > 2 ? call.fixed(2) : 1;
   const Expr distance = (call.integer(end) - start) * (step < 0 ? -1 : 1);
   require(step != 0, "the step is zero");
-require(!call.assume().below(distance, 0), "the bounds do not suit the step");
-const Expr count = call.assume().as_size(ceildiv(distance, std::abs(step)));
+  require(!call.assume().below(distance, 0), "the bounds do not suit the step");
+  const Expr count = call.assume().as_size(ceildiv(distance, std::abs(step)));
   return call.iota(start + Expr::index(0, count) * step, {count}, dtype);
 }
 
@@ -111,12 +111,13 @@ DType dtype_option(const Call& call, int position, DType otherwise) {
 
 Sizes checked_sizes(const Call& call, int position) {
   Sizes sizes = call.sizes(position);
-for (Expr& size : sizes) size = call.assume().as_size(size);
+  for (Expr& size : sizes) size = call.assume().as_size(size);
   return sizes;
 }
 
 Tensor copied(Call& call, int position, DType dtype, bool non_blocking) {
-  if (!call.is_tensor(position) || call.type(position).device == call.device()) return call.operand(position, dtype);
+  if (!call.is_tensor(position) || call.type(position).device == call.device())
+    return call.operand(position, dtype);
   const Tensor source = call.on_own_device(call.arg(position));
   if (const std::optional<Number> known = constant_of(source.value))
     return cast(call.constant(*known, source.dtype(), source.sizes()), dtype);
@@ -151,7 +152,8 @@ void define_creation(OpTable& table) {
       strides::preserved);
   table.define({"clone"}, [](Call& call) { return call.tensor(0); }, strides::by_format(1));
   table.define(
-      {"_to_copy"}, [](Call& call) { return copied(call, 0, dtype_option(call, 1, call.type(0).dtype), call.flag(5)); },
+      {"_to_copy"},
+      [](Call& call) { return copied(call, 0, dtype_option(call, 1, call.type(0).dtype), call.flag(5)); },
       strides::by_format(6));
 }
 

@@ -9,7 +9,9 @@ namespace {
 
 using Types = std::vector<TensorType>;
 
-Expr count_up_to(Call& call, const Expr& most) { return call.assume().new_late_size({0, std::min(most.range().high, kLargestSize)}); }
+Expr count_up_to(Call& call, const Expr& most) {
+  return call.assume().new_late_size({0, std::min(most.range().high, kLargestSize)});
+}
 
 TensorType positions(Call& call, Sizes sizes) { return call.type_for(DType::I64, std::move(sizes)); }
 
@@ -30,9 +32,12 @@ Types unique(Call& call, int flags, std::optional<int> dim_position) {
   Dims order = order_with_last(static_cast<int>(sizes.size()), {dim});
   std::ranges::rotate(order, order.end() - 1);
   const bool gives_all = has_dim && call.on_cpu();
-  return {call.type_for(x.dtype, sizes, call.on_cpu() ? dense_strides(sizes, order) : contiguous_strides(sizes)),
-          positions(call, !call.flag(flags) && !gives_all ? Sizes{0} : has_dim ? Sizes{x.sizes[dim]} : x.sizes),
-          positions(call, {call.flag(flags + 1) || gives_all ? count : 0})};
+  return {
+      call.type_for(x.dtype, sizes, call.on_cpu() ? dense_strides(sizes, order) : contiguous_strides(sizes)),
+      positions(call, !call.flag(flags) && !gives_all ? Sizes{0}
+                      : has_dim                       ? Sizes{x.sizes[dim]}
+                                                      : x.sizes),
+      positions(call, {call.flag(flags + 1) || gives_all ? count : 0})};
 }
 
 }  // namespace
@@ -48,11 +53,14 @@ void define_data_dependent(OpTable& table) {
     return {call.type_for(call.type(0).dtype, {count_up_to(call, product(sizes))})};
   });
   table.define_sized("repeat_interleave.Tensor", [](Call& call) -> Types {
-    return {call.type_for(call.type(0).dtype, {call.has(1) ? call.assume().as_size(call.integer(1)) : count_up_to(call, kLargestSize)})};
+    return {call.type_for(call.type(0).dtype, {call.has(1) ? call.assume().as_size(call.integer(1))
+                                                           : count_up_to(call, kLargestSize)})};
   });
   table.define_sized("bincount", [](Call& call) -> Types {
     const bool is_weighted = call.has(1) && call.type(0).numel() != 0;
-    const DType dtype = !is_weighted ? DType::I64 : call.type(1).dtype == DType::F32 ? DType::F32 : DType::F64;
+    const DType dtype = !is_weighted                       ? DType::I64
+                        : call.type(1).dtype == DType::F32 ? DType::F32
+                                                           : DType::F64;
     return {call.type_for(dtype, {count_up_to(call, kLargestSize)})};
   });
 }

@@ -24,7 +24,8 @@ Sizes indices_but(const Sizes& sizes, int dim, const Expr& extent) {
 /// A subscript may be on the CPU while the tensor is not.
 Tensor index_tensor(Call& call, const Attribute& given) {
   const Tensor index = call.on_own_device(given);
-  return index.value->type.device == "cpu" && !call.on_cpu() ? call.transfer(index, false) : call.tensor(given);
+  return index.value->type.device == "cpu" && !call.on_cpu() ? call.transfer(index, false)
+                                                             : call.tensor(given);
 }
 
 /// What `x[i, :, j]` selects.
@@ -137,7 +138,8 @@ Target elements_of(Call& call) {
   const Target target = target_of(call, kElements);
   require(target.index.rank() == target.base.rank(), "the index has another rank");
   for (int dim = 0; dim < target.base.rank(); ++dim) {
-    if (dim != target.dim) require(!call.assume().below(target.base.size(dim), target.index.size(dim)), "the index is too large");
+    if (dim != target.dim)
+      require(!call.assume().below(target.base.size(dim), target.index.size(dim)), "the index is too large");
   }
   return target;
 }
@@ -151,7 +153,8 @@ Tensor write_slices(Call& call, Combiner combiner, IndexRules rules, Tensor upda
   Target target = slices_of(call, rules);
   Sizes sizes = target.base.sizes();
   sizes[target.dim] = target.index.size(0);
-  if (!broadcasts) require(call.assume().same(at_least_1d(updates).sizes(), sizes), "the source does not fit");
+  if (!broadcasts)
+    require(call.assume().same(at_least_1d(updates).sizes(), sizes), "the source does not fit");
   target.index = along(target.index, target.dim, target.base.rank());
   return write(call, combiner, target, expand(updates, sizes));
 }

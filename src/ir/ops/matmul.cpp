@@ -1,5 +1,6 @@
 #include "ir/ops/matmul.h"
 
+#include <algorithm>
 #include "ir/ops/pointwise.h"
 
 namespace firesteel {
@@ -31,7 +32,8 @@ bool suits_cuda_loops(const Call& call, Form form, Tensor a, Tensor b) {
   constexpr int64_t kSmallProduct = int64_t{1} << 18;
   const TensorType& right = call.type(form.first + 1);
   const bool runs_along_sum = right.strides[std::max(right.rank() - 2, 0)] == 1;
-  return (a.size(1) == 1 && runs_along_sum) || (b.size(2) == 1 && call.type(form.first).strides.back() == 1) ||
+  return (a.size(1) == 1 && runs_along_sum) ||
+         (b.size(2) == 1 && call.type(form.first).strides.back() == 1) ||
          (a.numel() * b.size(2)).hint() <= kSmallProduct;
 }
 
@@ -60,6 +62,24 @@ Tensor zero_padded(Call& call, int position, const Sizes& last_sizes) {
   return restride(transpose(x, last - 1, last), strides);
 }
 
+/// The whole vectors of columns, and then the last eight again, so that the weights need no copy.
+Tensor in_two_products(Call& call, const Sizes& sizes) {
+  const Tensor weights = call.tensor(1);
+  const Sizes index = indices_over(sizes);
+  const Attribute left = call.args_in_eager_layout()[0];
+  const auto columns_from = [&](const Expr& first, const Expr& count) -> Piece {
+    const Sizes part{weights.size(0), count};
+    const Tensor right =
+        restride(reindex(weights, part, {Expr::index(0, part[0]), Expr::index(1, count) + first}),
+                 call.type(1).strides);
+    return {call.call_library_into("aten::mm", {left, right.value},
+                                   call.type_for(weights.dtype(), {sizes[0], count})),
+            {index[0], index[1] - first},
+            {first + count - 1 - index[1]}};
+  };
+  return piecewise(sizes, {columns_from(0, floordiv(sizes[1], 8) * 8), columns_from(sizes[1] - 8, 8)});
+}
+
 /// cuBLAS is several times slower unless each line of each matrix is a multiple of 16 bytes long.
 Tensor by_cublas(Call& call, Form form, Tensor a, Tensor b, const Sizes& sizes) {
   // From here on the product takes far longer than a copy of its operands.
@@ -72,12 +92,19 @@ Tensor by_cublas(Call& call, Form form, Tensor a, Tensor b, const Sizes& sizes) 
   const Expr rows = rows_are_lines ? aligned(a.size(1)) : a.size(1);
   const Expr depth = aligned(a.size(2));
   const Expr columns = aligned(b.size(2));
+  // A backward would want the padded weights too, and the result in one piece.
+  const bool trains =
+      call.origin().is_backward || std::ranges::any_of(call.graph().outputs, &Output::has_any_layout);
+  if (call.node().op == "aten::mm" && !trains && rows == a.size(1) && depth == a.size(2) &&
+      columns != b.size(2) && call.type(1).strides[0] == 1)
+    return in_two_products(call, sizes);
   args[form.first] = zero_padded(call, form.first, {rows, depth}).value;
   args[form.first + 1] = zero_padded(call, form.first + 1, {depth, columns}).value;
   if (form.first > 0) args[0] = zero_padded(call, 0, {rows, columns}).value;
   Sizes padded = sizes;
   std::tie(padded[padded.size() - 2], padded.back()) = std::pair(rows, columns);
-  return reindex(call.call_library_into(call.node().op, std::move(args), call.type_for(a.dtype(), padded)), sizes, indices_over(sizes));
+  return reindex(call.call_library_into(call.node().op, std::move(args), call.type_for(a.dtype(), padded)),
+                 sizes, indices_over(sizes));
 }
 
 Tensor finish_product(Call& call, Form form, Tensor product) {

@@ -178,9 +178,9 @@ Tensor roll(Call& call) {
 Tensor repeat(Call& call) {
   const Tensor x = call.tensor(0);
   Sizes sizes = checked_sizes(call, 1);
-const int added = static_cast<int>(sizes.size()) - x.rank();
+  const int added = static_cast<int>(sizes.size()) - x.rank();
   require(added >= 0, "it drops dimensions");
-  
+
   Sizes index;
   for (int dim = 0; dim < x.rank(); ++dim) {
     sizes[dim + added] *= x.size(dim);

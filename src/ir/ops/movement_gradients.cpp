@@ -7,13 +7,17 @@
 namespace firesteel {
 namespace {
 
-Attributes arguments_from(const Call& call, size_t first) { return {call.node().args.begin() + first, call.node().args.end()}; }
+Attributes arguments_from(const Call& call, size_t first) {
+  return {call.node().args.begin() + first, call.node().args.end()};
+}
 
-/// The gradient where the view was, and zeros around it. The arguments are (gradient, sizes, the view's own...).
+/// The gradient where the view was, and zeros around it. The arguments are (gradient, sizes, the view's
+/// own...).
 Tensor view_gradient(Call& call, const std::string& scatter_op) {
   const Tensor gradient = call.tensor(0);
   Attributes args = arguments_from(call, 2);
-  args.insert(args.begin(), {call.constant(0.0, gradient.dtype(), checked_sizes(call, 1)).value, gradient.value});
+  args.insert(args.begin(),
+              {call.constant(0.0, gradient.dtype(), checked_sizes(call, 1)).value, gradient.value});
   const Node node{.op = scatter_op, .args = std::move(args)};
   const auto same = [](Value* value) { return value; };
   Call inner(call, node, call.capabilities(), same);
@@ -30,7 +34,8 @@ Tensor slice_gradient(Call& call) {
     return view_gradient(call, "aten::slice_scatter");
   Sizes index = indices_over(sizes);
   index[dim] += -start;
-  return piecewise(sizes, {{gradient, index, {index[dim], gradient.size(dim) - 1 - index[dim]}}, {call.constant(0.0, gradient.dtype()), {}, {}}});
+  return piecewise(sizes, {{gradient, index, {index[dim], gradient.size(dim) - 1 - index[dim]}},
+                           {call.constant(0.0, gradient.dtype()), {}, {}}});
 }
 
 /// Summed wide, so that a frequent token loses nothing to rounding.
@@ -43,11 +48,14 @@ Tensor embedding_gradient(Call& call) {
   Tensor terms = where(eq(tokens, call.iota(call.integer(3))), 0, gradient);
   const Expr row = Expr::data(0, rows);
   if (call.flag(4)) {
-    const Tensor counts = scatter(Combiner::Sum, call.constant(0.0, terms.dtype(), {rows}), call.constant(1.0, terms.dtype(), sizes), {row}, {tokens});
+    const Tensor counts = scatter(Combiner::Sum, call.constant(0.0, terms.dtype(), {rows}),
+                                  call.constant(1.0, terms.dtype(), sizes), {row}, {tokens});
     terms = terms / reindex(counts, sizes, {row}, {tokens});
   }
   const Tensor zeros = call.constant(0.0, terms.dtype(), {rows, gradient.size(-1)});
-  return cast(scatter(Combiner::Sum, zeros, terms, {row, Expr::index(gradient.rank() - 1, gradient.size(-1))}, {tokens}), call.type(0).dtype);
+  return cast(scatter(Combiner::Sum, zeros, terms, {row, Expr::index(gradient.rank() - 1, gradient.size(-1))},
+                      {tokens}),
+              call.type(0).dtype);
 }
 
 /// The last argument holds, for each result, the position of the largest element in its plane.
@@ -60,14 +68,17 @@ Tensor max_pool_gradient(Call& call, int count) {
   sizes.push_back(plane);
   index.push_back(Expr::data(0, plane));
   const Tensor positions = checked_index(call.tensor(call.node().args.back()), plane, {false, "IndexError"});
-  const Tensor flat = scatter(Combiner::Sum, call.constant(0.0, gradient.dtype(), sizes), gradient, index, {positions});
+  const Tensor flat =
+      scatter(Combiner::Sum, call.constant(0.0, gradient.dtype(), sizes), gradient, index, {positions});
   return cast(reshape(flat, call.type(1).sizes), call.type(0).dtype);
 }
 
 void define_pooling_and_padding(OpTable& table) {
   const auto like_input = [&](const std::string& name) {
-    table.define({name + "_backward"}, [name](Call& call) { return adjoint(call, name, call.type(1).sizes, arguments_from(call, 2)); },
-                 strides::suggested_by(1));
+    table.define(
+        {name + "_backward"},
+        [name](Call& call) { return adjoint(call, name, call.type(1).sizes, arguments_from(call, 2)); },
+        strides::suggested_by(1));
   };
   for (const int count : {1, 2, 3}) {
     like_input(concat("reflection_pad", count, 'd'));
@@ -78,11 +89,14 @@ void define_pooling_and_padding(OpTable& table) {
         {concat("_adaptive_avg_pool", count, "d_backward")},
         [count](Call& call) {
           const Sizes& sizes = call.type(0).sizes;
-          return adjoint(call, concat("_adaptive_avg_pool", count, 'd'), call.type(1).sizes, {Sizes(sizes.end() - count, sizes.end())});
+          return adjoint(call, concat("_adaptive_avg_pool", count, 'd'), call.type(1).sizes,
+                         {Sizes(sizes.end() - count, sizes.end())});
         },
         strides::suggested_by(1));
-    table.define({concat("max_pool", count, "d_with_indices_backward"), concat("adaptive_max_pool", count, "d_backward")},
-                 [count](Call& call) { return max_pool_gradient(call, count); }, strides::suggested_by(1));
+    table.define(
+        {concat("max_pool", count, "d_with_indices_backward"),
+         concat("adaptive_max_pool", count, "d_backward")},
+        [count](Call& call) { return max_pool_gradient(call, count); }, strides::suggested_by(1));
   }
 }
 
@@ -91,13 +105,16 @@ void define_pooling_and_padding(OpTable& table) {
 void define_movement_gradients(OpTable& table) {
   table.define({"slice_backward"}, slice_gradient);
   table.define({"select_backward"}, [](Call& call) { return view_gradient(call, "aten::select_scatter"); });
-  table.define({"diagonal_backward"}, [](Call& call) { return view_gradient(call, "aten::diagonal_scatter"); });
+  table.define({"diagonal_backward"},
+               [](Call& call) { return view_gradient(call, "aten::diagonal_scatter"); });
   table.define({"embedding_dense_backward"}, embedding_gradient);
   table.define_library({"unfold_backward", "col2im", "masked_scatter_backward"});
   define_pooling_and_padding(table);
   // Their arguments are (gradient, result sizes, input sizes, the forward op's others...).
-  for (const char* name : {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d",
-                           "_upsample_nearest_exact3d", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"}) {
+  for (const char* name :
+       {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact1d",
+        "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "upsample_linear1d", "upsample_bilinear2d",
+        "upsample_trilinear3d", "upsample_bicubic2d"}) {
     table.define(
         {concat(name, "_backward")},
         [name](Call& call) {

@@ -15,7 +15,9 @@ Tensor parameter_gradient(Call& call, int position, Tensor terms, const Dims& di
   return cast(reshape(sum(terms, dims), sizes), call.type(call.has(position) ? position : 0).dtype);
 }
 
-Tensor operand_like(Call& call, int position, Tensor like) { return cast(call.floats(position), like.dtype()); }
+Tensor operand_like(Call& call, int position, Tensor like) {
+  return cast(call.floats(position), like.dtype());
+}
 
 Results layer_norm_gradient(Call& call) {
   const Tensor gradient = call.floats(0);
@@ -27,7 +29,8 @@ Results layer_norm_gradient(Call& call) {
   const Tensor normalized = (x - operand_like(call, 3, x)) * scale;
   const Tensor weighted = call.has(5) ? gradient * operand_like(call, 5, x) : gradient;
   return {cast(input_gradient(weighted, normalized, scale, dims), call.type(1).dtype),
-          parameter_gradient(call, 5, gradient * normalized, rows, sizes), parameter_gradient(call, 6, gradient, rows, sizes)};
+          parameter_gradient(call, 5, gradient * normalized, rows, sizes),
+          parameter_gradient(call, 6, gradient, rows, sizes)};
 }
 
 Results rms_norm_gradient(Call& call) {
@@ -38,17 +41,22 @@ Results rms_norm_gradient(Call& call) {
   const Tensor normalized = operand_like(call, 1, gradient) * scale;
   const Tensor weighted = call.has(4) ? gradient * operand_like(call, 4, gradient) : gradient;
   return {cast((weighted - normalized * mean(weighted * normalized, dims)) * scale, call.type(1).dtype),
-          parameter_gradient(call, 4, gradient * normalized, all_dims(gradient.rank() - static_cast<int>(sizes.size())), sizes)};
+          parameter_gradient(call, 4, gradient * normalized,
+                             all_dims(gradient.rank() - static_cast<int>(sizes.size())), sizes)};
 }
 
 Results group_norm_gradient(Call& call) {
   const Expr groups = call.integer(8);
   const Sizes sizes{call.integer(5), groups, floordiv(call.integer(6), groups), call.integer(7)};
   const Tensor gradient = reshape(call.floats(0), sizes);
-  const auto per_group = [&](int position) { return reshape(operand_like(call, position, gradient), {sizes[0], groups, 1, 1}); };
+  const auto per_group = [&](int position) {
+    return reshape(operand_like(call, position, gradient), {sizes[0], groups, 1, 1});
+  };
   const Tensor normalized = (reshape(operand_like(call, 1, gradient), sizes) - per_group(2)) * per_group(3);
-  const Tensor weighted = call.has(4) ? gradient * reshape(operand_like(call, 4, gradient), {groups, sizes[2], 1}) : gradient;
-  return {reshape(cast(input_gradient(weighted, normalized, per_group(3), {2, 3}), call.type(1).dtype), call.type(1).sizes),
+  const Tensor weighted =
+      call.has(4) ? gradient * reshape(operand_like(call, 4, gradient), {groups, sizes[2], 1}) : gradient;
+  return {reshape(cast(input_gradient(weighted, normalized, per_group(3), {2, 3}), call.type(1).dtype),
+                  call.type(1).sizes),
           parameter_gradient(call, 4, gradient * normalized, {0, 3}, {call.integer(6)}),
           parameter_gradient(call, 4, gradient, {0, 3}, {call.integer(6)})};
 }
@@ -63,8 +71,10 @@ Results batch_norm_gradient(Call& call, int gradient_position, bool is_training)
   const Tensor scale = is_training ? per_channel(6) : rsqrt(per_channel(4) + call.real(8));
   const Tensor normalized = (x - per_channel(is_training ? 5 : 3)) * scale;
   const Tensor factor = call.has(2) ? scale * per_channel(2) : scale;
-  return {cast(is_training ? input_gradient(gradient, normalized, factor, dims) : gradient * factor, call.type(0).dtype),
-          parameter_gradient(call, 2, gradient * normalized, dims, {x.size(1)}), parameter_gradient(call, 2, gradient, dims, {x.size(1)})};
+  return {cast(is_training ? input_gradient(gradient, normalized, factor, dims) : gradient * factor,
+               call.type(0).dtype),
+          parameter_gradient(call, 2, gradient * normalized, dims, {x.size(1)}),
+          parameter_gradient(call, 2, gradient, dims, {x.size(1)})};
 }
 
 Results weight_norm_gradient(Call& call) {
@@ -79,23 +89,31 @@ Results weight_norm_gradient(Call& call) {
           cast(reshape(overlap / norm, call.type(2).sizes), call.type(2).dtype)};
 }
 
-void define_softmax(OpTable& table, std::string_view name, Tensor (*formula)(Tensor gradient, Tensor y, const Dims&)) {
+void define_softmax(OpTable& table, std::string_view name,
+                    Tensor (*formula)(Tensor gradient, Tensor y, const Dims&)) {
   table.define({name}, [formula](Call& call) {
     const Tensor gradient = call.floats(0);
-    return cast(formula(gradient, operand_like(call, 1, gradient), call.dims(2, gradient.rank())), call.dtype_or(3, DType::F32));
+    return cast(formula(gradient, operand_like(call, 1, gradient), call.dims(2, gradient.rank())),
+                call.dtype_or(3, DType::F32));
   });
 }
 
 }  // namespace
 
 void define_normalization_gradients(OpTable& table) {
-  define_softmax(table, "_softmax_backward_data", [](Tensor g, Tensor y, const Dims& dims) { return y * (g - sum(g * y, dims)); });
-  define_softmax(table, "_log_softmax_backward_data", [](Tensor g, Tensor y, const Dims& dims) { return g - exp(y) * sum(g, dims); });
+  define_softmax(table, "_softmax_backward_data",
+                 [](Tensor g, Tensor y, const Dims& dims) { return y * (g - sum(g * y, dims)); });
+  define_softmax(table, "_log_softmax_backward_data",
+                 [](Tensor g, Tensor y, const Dims& dims) { return g - exp(y) * sum(g, dims); });
   table.define({"native_layer_norm_backward"}, layer_norm_gradient);
   table.define({"_fused_rms_norm_backward"}, rms_norm_gradient);
   table.define({"native_group_norm_backward"}, group_norm_gradient, strides::suggested_by(1));
-  table.define({"native_batch_norm_backward"}, [](Call& call) { return batch_norm_gradient(call, 0, call.flag(7)); }, strides::suggested_by(1));
-  table.define({"cudnn_batch_norm_backward"}, [](Call& call) { return batch_norm_gradient(call, 1, true); }, strides::suggested);
+  table.define(
+      {"native_batch_norm_backward"}, [](Call& call) { return batch_norm_gradient(call, 0, call.flag(7)); },
+      strides::suggested_by(1));
+  table.define(
+      {"cudnn_batch_norm_backward"}, [](Call& call) { return batch_norm_gradient(call, 1, true); },
+      strides::suggested);
   table.define({"_weight_norm_interface_backward"}, weight_norm_gradient);
 }
 

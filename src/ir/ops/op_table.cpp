@@ -11,8 +11,8 @@ Sizes contiguous(Call& /*call*/, const Sizes& sizes) { return contiguous_strides
 Sizes elementwise(Call& call, const Sizes& sizes) {
   std::vector<Layout> operands;
   for (const Value* operand : call.node().operands()) {
- if (!operand->type.is_number) operands.push_back(operand->type);
-}
+    if (!operand->type.is_number) operands.push_back(operand->type);
+  }
   return operands.empty() ? contiguous_strides(sizes) : elementwise_strides(sizes, operands, call.assume());
 }
 
@@ -97,9 +97,10 @@ const OpTable& op_table() {
   static const OpTable kTable = [] {
     OpTable table;
     for (const auto define :
-         {define_arithmetic, define_activations, define_views, define_creation, define_random, define_movement,
-          define_indexing, define_data_dependent, define_reductions, define_normalization, define_pooling, define_resampling,
-          define_matmul, define_convolution, define_attention, define_pointwise_gradients, define_normalization_gradients, define_movement_gradients}) {
+         {define_arithmetic, define_activations, define_views, define_creation, define_random,
+          define_movement, define_indexing, define_data_dependent, define_reductions, define_normalization,
+          define_pooling, define_resampling, define_matmul, define_convolution, define_attention,
+          define_pointwise_gradients, define_normalization_gradients, define_movement_gradients}) {
       define(table);
     }
     return table;
@@ -118,8 +119,10 @@ void verify_types(const Graph& graph, Assumptions& assume) {
     if (definition == nullptr || definition->is_library || !node->fallback_reason.empty()) continue;
     try {
       ensure(!node->results.empty(), "it has no result");
-      const std::vector<TensorType> types = infer_types(*node, node->result()->type.device, graph.default_float, assume);
-      ensure(std::ranges::equal(types, types_of(node->results), can_stand_for), "its result is ", types[0], ", not ", node->result()->type);
+      const std::vector<TensorType> types =
+          infer_types(*node, node->result()->type.device, graph.default_float, assume);
+      ensure(std::ranges::equal(types, types_of(node->results), can_stand_for), "its result is ", types[0],
+             ", not ", node->result()->type);
     } catch (const std::exception& error) {
       fail(describe(*node), ": ", error.what());
     }
@@ -140,7 +143,8 @@ bool is_cheap(const Node& node, DType default_float, Assumptions& assume) {
 
 Value* append_op(Builder& builder, std::string op, Attributes args) {
   Node node{.op = std::move(op), .args = std::move(args), .origin = builder.origin()};
-  std::vector<TensorType> types = infer_types(node, builder.device(), builder.default_float(), builder.assume());
+  std::vector<TensorType> types =
+      infer_types(node, builder.device(), builder.default_float(), builder.assume());
   return builder.graph().append(std::move(node), std::move(types))->result();
 }
 

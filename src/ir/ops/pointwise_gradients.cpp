@@ -10,7 +10,8 @@ namespace {
 Tensor gelu_slope(Call& call, Tensor x) {
   constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   if (call.text(2) == "none")
-    return 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)})) + x * exp(x * x * -0.5) * (kScale / 2);
+    return 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)})) +
+           x * exp(x * x * -0.5) * (kScale / 2);
   const Tensor bend = tanh(x * fma(x * x, 0.044715 * kScale, kScale));
   return 0.5 * (1 + bend) + 0.5 * x * (1 - bend * bend) * fma(x * x, 3 * 0.044715 * kScale, kScale);
 }
@@ -32,9 +33,11 @@ Tensor glu_gradient(Call& call) {
   };
   const Expr half = gradient.size(dim);
   const Tensor gate = sigmoid(reindex(x, gradient.sizes(), shifted(gradient.sizes(), half)));
-  const Tensor of_gate = gradient * reindex(x, gradient.sizes(), shifted(gradient.sizes(), 0)) * gate * (1 - gate);
+  const Tensor of_gate =
+      gradient * reindex(x, gradient.sizes(), shifted(gradient.sizes(), 0)) * gate * (1 - gate);
   const Sizes index = indices_over(x.sizes());
-  return cast(piecewise(x.sizes(), {{gradient * gate, index, {half - 1 - index[dim]}}, {of_gate, shifted(x.sizes(), -half), {}}}),
+  return cast(piecewise(x.sizes(), {{gradient * gate, index, {half - 1 - index[dim]}},
+                                    {of_gate, shifted(x.sizes(), -half), {}}}),
               call.type(0).dtype);
 }
 
@@ -50,7 +53,8 @@ Tensor likelihood_gradient(Call& call) {
   if (gradient.rank() > 0 && scores.rank() > 1 && call.fixed(4) == 0) gradient = reshape(gradient, rows);
   if (call.fixed(4) == 1) gradient = gradient / call.floats(6);
   if (call.has(3)) {
-    const Tensor index = checked_index(where(counted, labels, 0), scores.sizes[classes], {false, "IndexError"});
+    const Tensor index =
+        checked_index(where(counted, labels, 0), scores.sizes[classes], {false, "IndexError"});
     gradient = gradient * reindex(call.floats(3), rows, {Expr::data(0, scores.sizes[classes])}, {index});
   }
   const Tensor is_label = eq(call.iota(Expr::index(classes, scores.sizes[classes]), scores.sizes), labels);
@@ -68,12 +72,19 @@ void define_loss(OpTable& table, std::string_view name, Tensor (*slope)(Call&, T
 
 void define_pointwise_gradients(OpTable& table) {
   const auto define = [&](OpTable::Names names, Tensor (*formula)(Call&, Tensor gradient, Tensor x)) {
-    define_pointwise(table, names, {0, 1}, Domain::Floats, [formula](Call& call, const Tensors& x) { return formula(call, x[0], x[1]); });
+    define_pointwise(table, names, {0, 1}, Domain::Floats,
+                     [formula](Call& call, const Tensors& x) { return formula(call, x[0], x[1]); });
   };
-  static const auto kLimit = [](Call& call, int position) { return widen(call.operand(position, call.type(1).dtype)); };
-  define({"threshold_backward"}, [](Call& call, Tensor g, Tensor x) { return where(x <= call.operand(2, x.dtype()), 0, g); });
-  define({"hardtanh_backward"}, [](Call& call, Tensor g, Tensor x) { return where((x <= kLimit(call, 2)) | (x >= kLimit(call, 3)), 0, g); });
-  define({"hardshrink_backward", "softshrink_backward"}, [](Call& call, Tensor g, Tensor x) { return where(abs(x) <= kLimit(call, 2), 0, g); });
+  static const auto kLimit = [](Call& call, int position) {
+    return widen(call.operand(position, call.type(1).dtype));
+  };
+  define({"threshold_backward"},
+         [](Call& call, Tensor g, Tensor x) { return where(x <= call.operand(2, x.dtype()), 0, g); });
+  define({"hardtanh_backward"}, [](Call& call, Tensor g, Tensor x) {
+    return where((x <= kLimit(call, 2)) | (x >= kLimit(call, 3)), 0, g);
+  });
+  define({"hardshrink_backward", "softshrink_backward"},
+         [](Call& call, Tensor g, Tensor x) { return where(abs(x) <= kLimit(call, 2), 0, g); });
   define({"leaky_relu_backward"}, [](Call& call, Tensor g, Tensor x) {
     require(!call.flag(3) || call.real(2) >= 0, "the sign of its result does not tell the sign of its input");
     return where(x > 0, g, g * call.real(2));
@@ -81,14 +92,18 @@ void define_pointwise_gradients(OpTable& table) {
   define({"sigmoid_backward"}, [](Call&, Tensor g, Tensor y) { return g * (1 - y) * y; });
   define({"tanh_backward"}, [](Call&, Tensor g, Tensor y) { return g * (1 - y * y); });
   define({"gelu_backward"}, [](Call& call, Tensor g, Tensor x) { return g * gelu_slope(call, x); });
-  define({"silu_backward"}, [](Call&, Tensor g, Tensor x) { return g * sigmoid(x) * (1 + x * (1 - sigmoid(x))); });
+  define({"silu_backward"},
+         [](Call&, Tensor g, Tensor x) { return g * sigmoid(x) * (1 + x * (1 - sigmoid(x))); });
   define({"mish_backward"}, [](Call&, Tensor g, Tensor x) {
     const Tensor bend = tanh(log1p(exp(x)));
     return g * (bend + x * sigmoid(x) * (1 - bend * bend));
   });
   define({"hardsigmoid_backward"}, [](Call&, Tensor g, Tensor x) { return where(abs(x) < 3, sixth(g), 0); });
-  define({"hardswish_backward"}, [](Call&, Tensor g, Tensor x) { return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)); });
-  define({"softplus_backward"}, [](Call& call, Tensor g, Tensor x) { return where(x * call.real(2) > call.real(3), g, g * sigmoid(x * call.real(2))); });
+  define({"hardswish_backward"},
+         [](Call&, Tensor g, Tensor x) { return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)); });
+  define({"softplus_backward"}, [](Call& call, Tensor g, Tensor x) {
+    return where(x * call.real(2) > call.real(3), g, g * sigmoid(x * call.real(2)));
+  });
   define({"log_sigmoid_backward"}, [](Call&, Tensor g, Tensor x) { return g * sigmoid(-x); });
   define_pointwise(table, {"elu_backward"}, {0, 5}, Domain::Floats, elu_gradient);
   table.define(
@@ -103,15 +118,19 @@ void define_pointwise_gradients(OpTable& table) {
       [](Call& call) -> Results {
         const Tensor g = call.floats(0);
         const Tensor x = call.floats(1);
-        return {cast(where(x > 0, g, g * call.floats(2)), call.type(0).dtype), cast(where(x > 0, 0, g * x), call.type(0).dtype)};
+        return {cast(where(x > 0, g, g * call.floats(2)), call.type(0).dtype),
+                cast(where(x > 0, 0, g * x), call.type(0).dtype)};
       },
       strides::elementwise);
   table.define({"glu_backward"}, glu_gradient);
   table.define({"nll_loss_backward", "nll_loss2d_backward"}, likelihood_gradient);
   define_loss(table, "mse_loss_backward", [](Call&, Tensor difference) { return difference * 2; });
-  define_loss(table, "huber_loss_backward", [](Call& call, Tensor difference) { return minimum(maximum(difference, -call.real(4)), call.real(4)); });
+  define_loss(table, "huber_loss_backward", [](Call& call, Tensor difference) {
+    return minimum(maximum(difference, -call.real(4)), call.real(4));
+  });
   define_loss(table, "smooth_l1_loss_backward", [](Call& call, Tensor difference) {
-    return where(difference <= -call.real(4), -1, where(difference >= call.real(4), 1, difference / call.real(4)));
+    return where(difference <= -call.real(4), -1,
+                 where(difference >= call.real(4), 1, difference / call.real(4)));
   });
   table.define_library({"logit_backward", "binary_cross_entropy", "binary_cross_entropy_backward"});
 }

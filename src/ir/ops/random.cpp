@@ -48,7 +48,8 @@ Tensor uniform(Call& call, const Sizes& sizes, DType dtype) {
 Tensor normal(Call& call, const Sizes& sizes, DType dtype) {
   const DType wide = compute_type(dtype);
   const Tensor radius = sqrt(log(1 - uniform(call, sizes, wide)) * -2);
-  return radius * map(ScalarOp::Cos, {unit_interval(random_bits(call, sizes, 1), wide) * (2 * std::numbers::pi)});
+  return radius *
+         map(ScalarOp::Cos, {unit_interval(random_bits(call, sizes, 1), wide) * (2 * std::numbers::pi)});
 }
 
 Tensor coin(Call& call, double chance) {

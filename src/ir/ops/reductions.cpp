@@ -26,7 +26,8 @@ class Folding {
 
   Tensor fold(Combiner combiner, Tensor x) const {
     const bool has_identity = combiner == Combiner::Sum || combiner == Combiner::Product;
-    if (!has_identity) require(x.builder->assume().below(0, product(permuted(x.sizes(), dims))), "there is no element");
+    if (!has_identity)
+      require(x.builder->assume().below(0, product(permuted(x.sizes(), dims))), "there is no element");
     return reduce(combiner, x, dims, true);
   }
 
@@ -120,8 +121,10 @@ Tensor cumulative(Call& call, Combiner combiner) {
   const int dim = call.dim(1, x.rank());
   // A warp scans each row, so a few long rows would leave the GPU idle.
   constexpr int64_t kLongRow = 2048;
-  if (call.generates_cuda() && x.rank() > 0 && x.size(dim).hint() > std::max(kLongRow, x.numel().hint() / kLongRow))
-    return call.call_library(call.node().op, call.args_in_eager_layout(), {call.type_for(dtype, x.sizes())})[0];
+  if (call.generates_cuda() && x.rank() > 0 &&
+      x.size(dim).hint() > std::max(kLongRow, x.numel().hint() / kLongRow))
+    return call.call_library(call.node().op, call.args_in_eager_layout(),
+                             {call.type_for(dtype, x.sizes())})[0];
   return cast(scan(combiner, cast(x, running), dim), dtype);
 }
 

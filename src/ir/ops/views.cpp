@@ -38,7 +38,9 @@ Layout transposed(const Layout& x, int a, int b) {
 /// A bound from data, brought into [0, size]. If its range does not tell how, the program works it out.
 Expr late_bound(const Expr& given, const Expr& size, Assumptions& assume) {
   const Expr near = max(min(given, size), -size);
-  const auto shown = [&](const Expr& a, const Expr& b) { return assume.decide(at_least(a, b)).value_or(false); };
+  const auto shown = [&](const Expr& a, const Expr& b) {
+    return assume.decide(at_least(a, b)).value_or(false);
+  };
   if (shown(given, 0) && shown(size, given)) return given;
   if (shown(-1, given) && shown(given, -size)) return given + size;
   return assume.define(near + less(near, 0) * size, size);
@@ -49,7 +51,7 @@ Expr late_bound(const Expr& given, const Expr& size, Assumptions& assume) {
 Layout slice(Call& call, Layout x, int first) {
   const int dim = existing_dim(call, x, first);
   Expr size = x.sizes[dim];
-Assumptions& assume = call.assume();
+  Assumptions& assume = call.assume();
   const auto bound = [&](int position, const Expr& otherwise) {
     if (!call.has(position)) return otherwise;
     const Expr given = call.integer(position);
@@ -69,7 +71,10 @@ Assumptions& assume = call.assume();
   if (step.is_late()) step = assume.define(min(assume.refined(step) - 1, size), size) + 1;
   const std::optional<bool> is_empty = assume.decide(less(end, start));
   const Expr length = floordiv(end - start - 1, step) + 1;
-  x = narrowed(std::move(x), dim, start, !is_empty ? assume.define(max(length, 0), size) : *is_empty ? 0 : assume.as_size(length));
+  x = narrowed(std::move(x), dim, start,
+               !is_empty   ? assume.define(max(length, 0), size)
+               : *is_empty ? 0
+                           : assume.as_size(length));
   x.strides[dim] *= step;
   return x;
 }
@@ -103,11 +108,13 @@ Layouts expand_view(Call& call, const Layout& x) {
     Expr& size = result.sizes[dim];
     if (dim < added) {
       size = call.assume().as_size(size);
- if (size == 1 && x.rank() > 0) result.strides[dim] = result.sizes[dim + 1] * result.strides[dim + 1];
-    } else if (size != -1 && !call.assume().same(size, x.sizes[dim - added]) && call.assume().same(x.sizes[dim - added], 1)) {
+      if (size == 1 && x.rank() > 0) result.strides[dim] = result.sizes[dim + 1] * result.strides[dim + 1];
+    } else if (size != -1 && !call.assume().same(size, x.sizes[dim - added]) &&
+               call.assume().same(x.sizes[dim - added], 1)) {
       size = call.assume().as_size(size);
     } else {
-      if (size != -1) require(call.assume().same(size, x.sizes[dim - added]), "it expands a size that is not one");
+      if (size != -1)
+        require(call.assume().same(size, x.sizes[dim - added]), "it expands a size that is not one");
       size = x.sizes[dim - added];
       result.strides[dim] = x.strides[dim - added];
     }
@@ -122,7 +129,8 @@ Layouts squeeze(Call& call, Layout x) {
     if (call.assume().same(x.sizes[dim], 1)) {
       x = without(std::move(x), dim);
     } else {
-      require(!call.assume().same(x.sizes[dim], 1), "a size that depends on data is one, which would change the rank");
+      require(!call.assume().same(x.sizes[dim], 1),
+              "a size that depends on data is one, which would change the rank");
     }
   }
   return {x};
@@ -139,8 +147,8 @@ Layouts split_into(Call& call, const Layout& x, int dim, const Sizes& lengths) {
   Layouts parts;
   Expr start = 0;
   for (const Expr& length : lengths) {
-parts.push_back(narrowed(x, dim, start, call.assume().as_size(length)));
-start += call.assume().refined(length);
+    parts.push_back(narrowed(x, dim, start, call.assume().as_size(length)));
+    start += call.assume().refined(length);
   }
   require(call.assume().same(start, x.sizes[dim]), "the lengths do not add up to the size");
   return parts;
@@ -172,7 +180,7 @@ Layouts unfold(Call& call, Layout x) {
   if (x.rank() == 0) return {{{length}, {0}, x.offset}};
   const int dim = call.dim(1, x.rank());
   require(!call.assume().below(x.sizes[dim], length), "the window does not fit");
-require(call.assume().below(0, step), "the step is not positive");
+  require(call.assume().below(0, step), "the step is not positive");
   x.sizes.push_back(length);
   x.strides.push_back(x.strides[dim]);
   x.sizes[dim] = call.assume().as_size(floordiv(x.sizes[dim] - length, step) + 1);
@@ -184,7 +192,7 @@ Sizes inferred_sizes(Call& call) {
   Sizes sizes = call.sizes(1);
   const Expr numel = call.assume().refined(call.type(0).numel());
   for (Expr& size : sizes) size = size == -1 ? size : call.assume().as_size(size);
-if (const auto open = std::ranges::find(sizes, -1); open != sizes.end()) {
+  if (const auto open = std::ranges::find(sizes, -1); open != sizes.end()) {
     const Expr known = -product(sizes);
     require(call.assume().below(0, known), "the size to infer is ambiguous");
     *open = call.assume().as_size(floordiv(numel, known));
@@ -198,7 +206,8 @@ Layouts view(Call& call, const Layout& x) {
   Assumptions& assume = call.assume();
   Layout result{inferred_sizes(call), {}, x.offset};
   const bool is_late = std::ranges::any_of(result.sizes, &Expr::is_late) || x.numel().is_late();
-  if (x.rank() == 0 || assume.same(x.numel(), 0) || (is_late && same_strides(x.sizes, x.strides, contiguous_strides(x.sizes)))) {
+  if (x.rank() == 0 || assume.same(x.numel(), 0) ||
+      (is_late && same_strides(x.sizes, x.strides, contiguous_strides(x.sizes)))) {
     result.strides = result.sizes == x.sizes ? x.strides : contiguous_strides(result.sizes);
     return {result};
   }
@@ -299,7 +308,10 @@ void define_views(OpTable& table) {
       },
       same_as_base);
   table.define(
-      {"copy"}, [](Call& call) { return expand(copied(call, 1, call.type(0).dtype, call.flag(2)), call.type(0).sizes); },
+      {"copy"},
+      [](Call& call) {
+        return expand(copied(call, 1, call.type(0).dtype, call.flag(2)), call.type(0).sizes);
+      },
       same_as_base);
 }
 

@@ -3,11 +3,11 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "support/text.h"
-#include "torch/run/host.h"
-#include "torch/python/python.h"
-#include "torch/run/variant.h"
 #include <pybind11/functional.h>
+#include "support/text.h"
+#include "torch/python/python.h"
+#include "torch/run/host.h"
+#include "torch/run/variant.h"
 
 namespace firesteel {
 namespace {
@@ -76,15 +76,20 @@ class CompiledGraph {
 };
 
 int64_t total(const Variant& variant, int64_t (Executable::*count)() const) {
-  return (variant.executable()->*count)() + (variant.backward() ? (variant.backward()->executable().*count)() : 0);
+  return (variant.executable()->*count)() +
+         (variant.backward() ? (variant.backward()->executable().*count)() : 0);
 }
 
-void set_rerun(const Variant& variant, const std::function<py::object(py::list, py::object, py::object)>& rerun) {
-  variant.backward()->rerun = [rerun](const std::vector<Argument>& args, const auto& seeds, const auto& tangents) {
+void set_rerun(const Variant& variant,
+               const std::function<py::object(py::list, py::object, py::object)>& rerun) {
+  variant.backward()->rerun = [rerun](const std::vector<Argument>& args, const auto& seeds,
+                                      const auto& tangents) {
     const py::gil_scoped_acquire gil;
     py::list objects;
-    for (const Argument& arg : args) objects.append(std::visit([](const auto& value) { return py::cast(value); }, arg));
-    return rerun(objects, py::cast(seeds), py::cast(tangents)).template cast<std::vector<std::optional<at::Tensor>>>();
+    for (const Argument& arg : args)
+      objects.append(std::visit([](const auto& value) { return py::cast(value); }, arg));
+    return rerun(objects, py::cast(seeds), py::cast(tangents))
+        .template cast<std::vector<std::optional<at::Tensor>>>();
   };
 }
 
@@ -146,7 +151,10 @@ void bind_compiled_graph(py::module_& module) {
       .def_readonly("reads_what_it_overwrites", &Training::reads_what_it_overwrites);
   py::class_<Variant, std::shared_ptr<Variant>>(module, "Variant")
       .def("steps", [](const Variant& self) { return describe_steps(self.executable()->program()); })
-      .def("backward_steps", [](const Variant& self) { return self.backward() ? describe_steps(self.backward()->executable().program()) : py::list(); })
+      .def("backward_steps",
+           [](const Variant& self) {
+             return self.backward() ? describe_steps(self.backward()->executable().program()) : py::list();
+           })
       .def("kernels_compiled", [](const Variant& self) { return total(self, &Executable::kernels_compiled); })
       .def("cuda_graphs", [](const Variant& self) { return total(self, &Executable::cuda_graphs); })
       .def("listings",
@@ -161,7 +169,10 @@ void bind_compiled_graph(py::module_& module) {
              for (const Expr& guard : self.guards()) texts.push_back(concat(guard));
              return texts;
            })
-      .def("training", [](const Variant& self) { return self.backward() ? std::optional(self.backward()->training()) : std::nullopt; })
+      .def("training",
+           [](const Variant& self) {
+             return self.backward() ? std::optional(self.backward()->training()) : std::nullopt;
+           })
       .def("set_rerun", &set_rerun)
       .def("times", [](const Variant& self) {
         py::dict times;

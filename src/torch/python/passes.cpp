@@ -24,7 +24,8 @@ const Plugin& load_plugin(const std::string& path) {
   if (library == nullptr) throw py::value_error(concat("The pass library cannot be loaded: ", dlerror()));
   const auto* plugin = static_cast<const Plugin*>(dlsym(library, "firesteel_plugin"));
   if (plugin == nullptr) throw py::value_error(path + " defines no pass. It needs a FIRESTEEL_PASS(...).");
-  if (std::string_view(plugin->interface) != FIRESTEEL_INTERFACE) throw py::value_error(path + " was built for another Firesteel. Build it again.");
+  if (std::string_view(plugin->interface) != FIRESTEEL_INTERFACE)
+    throw py::value_error(path + " was built for another Firesteel. Build it again.");
   return *plugin;
 }
 
@@ -45,7 +46,8 @@ int64_t run_named(const std::string& name, Graph& graph, PassContext& context) {
 
 class StagedGraph {
  public:
-  StagedGraph(PythonTrace& trace, Graph& graph, PassContext context) : trace_(trace), graph_(graph), context_(std::move(context)) {}
+  StagedGraph(PythonTrace& trace, Graph& graph, PassContext context)
+      : trace_(trace), graph_(graph), context_(std::move(context)) {}
 
   /// A run of `replace` passes shares one editor. Anything else needs the graph in order again.
   Graph& settled() {
@@ -61,36 +63,47 @@ class StagedGraph {
 
   Subgraph trace_example(const std::vector<Described>& inputs, const Trace::Body& body) {
     std::vector<TensorType> types;
-    for (const auto& [sizes, strides, dtype, device] : inputs) types.push_back({{to_exprs(sizes), to_exprs(strides), 0}, to_dtype(dtype), device});
+    for (const auto& [sizes, strides, dtype, device] : inputs)
+      types.push_back({{to_exprs(sizes), to_exprs(strides), 0}, to_dtype(dtype), device});
     Subgraph example = trace_pattern(types, body);
     const std::vector<int> uses = count_uses(*example);
-    ensure(!example->outputs.empty() && std::ranges::all_of(example->outputs, [](const Output& output) { return output.value->producer; }) &&
+    ensure(!example->outputs.empty() &&
+               std::ranges::all_of(example->outputs,
+                                   [](const Output& output) { return output.value->producer; }) &&
                std::ranges::all_of(example->inputs, [&](const Value* input) { return uses[input->id] > 0; }),
            "a search function must use each tensor that it takes, and compute each that it returns");
     return example;
   }
 
-  /// Gives ([(input ids, output ids, inner ids, numbers)], near misses). With `applies`, only the count of the first.
-  py::tuple replace(const Subgraph& example, const py::list& numbers, const py::function& search, const py::function& replacement, bool applies) {
+  /// Gives ([(input ids, output ids, inner ids, numbers)], near misses). With `applies`, only the count of
+  /// the first.
+  py::tuple replace(const Subgraph& example, const py::list& numbers, const py::function& search,
+                    const py::function& replacement, bool applies) {
     const Assumptions::Scope facts(context_.assume, graph_.late);
     if (!editor_) editor_ = std::make_unique<Editor>(graph_, context_.assume);
     const auto tracer = [&](const py::function& function) {
       return [&](const std::vector<TensorType>& types, const Attributes& found) {
-        const Subgraph traced = trace_pattern(types, [&](const auto& tensors) { return function(tensors, to_python(found)).template cast<std::vector<at::Tensor>>(); });
+        const Subgraph traced = trace_pattern(types, [&](const auto& tensors) {
+          return function(tensors, to_python(found)).template cast<std::vector<at::Tensor>>();
+        });
         return traced->outputs.empty() && &function == &search ? nullptr : traced;
       };
     };
     Replacement rule{.example = example, .search = tracer(search), .replacement = tracer(replacement)};
-    for (const py::handle number : numbers) rule.example_numbers.push_back(py::isinstance<py::float_>(number) ? Attribute(number.cast<double>()) : Attribute(number.cast<int64_t>()));
+    for (const py::handle number : numbers)
+      rule.example_numbers.push_back(py::isinstance<py::float_>(number) ? Attribute(number.cast<double>())
+                                                                        : Attribute(number.cast<int64_t>()));
     const Findings findings = find_and_replace(*editor_, rule, applies);
     py::list matches;
     for (size_t k = 0; !applies && k < findings.matches.size(); ++k) {
       const Match& match = findings.matches[k];
       std::vector<Value*> inner;
       for (const Node* node : match.nodes) std::ranges::copy(node->results, std::back_inserter(inner));
-      matches.append(py::make_tuple(ids_of(match.inputs), ids_of(match.outputs), ids_of(inner), to_python(findings.numbers[k])));
+      matches.append(py::make_tuple(ids_of(match.inputs), ids_of(match.outputs), ids_of(inner),
+                                    to_python(findings.numbers[k])));
     }
-    return py::make_tuple(applies ? py::object(py::cast(findings.matches.size())) : matches, findings.near_misses);
+    return py::make_tuple(applies ? py::object(py::cast(findings.matches.size())) : matches,
+                          findings.near_misses);
   }
 
   /// (inputs, nodes, output ids). A value is (id, type), and within arguments just (id,).
@@ -99,7 +112,8 @@ class StagedGraph {
       py::list all;
       for (const Value* value : values) {
         const TensorType& type = value->type;
-        all.append(py::make_tuple(value->id, py::make_tuple(to_python(type.sizes), to_python(type.strides), to_scalar_type(type.dtype), type.device)));
+        all.append(py::make_tuple(value->id, py::make_tuple(to_python(type.sizes), to_python(type.strides),
+                                                            to_scalar_type(type.dtype), type.device)));
       }
       return all;
     };
@@ -107,11 +121,14 @@ class StagedGraph {
     for (const auto& node : settled().nodes) {
       const OpDef* definition = op_table().find(node->op);
       const auto is_number = [](const Value* value) { return value->type.is_number; };
-      const bool is_opaque = !node->mutated_args.empty() || !node->binds.empty() || node->op.starts_with("flow::") || (definition && definition->is_random) ||
-                             node->op.starts_with("aten::as_strided") || std::ranges::any_of(node->operands(), is_number) || std::ranges::any_of(node->results, is_number);
+      const bool is_opaque =
+          !node->mutated_args.empty() || !node->binds.empty() || node->op.starts_with("flow::") ||
+          (definition && definition->is_random) || node->op.starts_with("aten::as_strided") ||
+          std::ranges::any_of(node->operands(), is_number) || std::ranges::any_of(node->results, is_number);
       const std::vector<Value*> operands = node->operands();
-      nodes.append(py::make_tuple(node->op, to_python(is_opaque ? Attributes(operands.begin(), operands.end()) : node->args), typed(node->results), is_opaque,
-                                  std::const_pointer_cast<SourceLine>(node->origin.source)));
+      nodes.append(py::make_tuple(
+          node->op, to_python(is_opaque ? Attributes(operands.begin(), operands.end()) : node->args),
+          typed(node->results), is_opaque, std::const_pointer_cast<SourceLine>(node->origin.source)));
     }
     std::vector<int> outputs;
     for (const Output& output : graph_.outputs) outputs.push_back(output.value->id);
@@ -140,12 +157,16 @@ class StagedGraph {
     const std::vector<Value*> before = node.operands();
     std::vector<Value*> operands;
     for (const at::Tensor& tensor : tensors) operands.push_back(trace_.value_of(tensor));
-    if (!std::ranges::equal(before, operands, [](const Value* a, const Value* b) { return can_stand_for(b->type, a->type); })) return std::nullopt;
+    if (!std::ranges::equal(before, operands,
+                            [](const Value* a, const Value* b) { return can_stand_for(b->type, a->type); }))
+      return std::nullopt;
     Builder builder(graph_, context_.assume, node.origin, "cpu");
     auto next = operands.begin();
     node.replace_operands([&](Value* old) { return standing_for(builder, *next++, *old); });
     // The first use keeps the node's own values, which the rest of the compiler may know.
-    const Node* kept = old_nodes_[position] ? &(*graph_.nodes.emplace_back(std::move(old_nodes_[position])) = node) : graph_.append(node, types_of(node.results));
+    const Node* kept = old_nodes_[position]
+                           ? &(*graph_.nodes.emplace_back(std::move(old_nodes_[position])) = node)
+                           : graph_.append(node, types_of(node.results));
     std::vector<at::Tensor> results;
     for (Value* value : kept->results) results.push_back(trace_.memory().new_tensor(value));
     return results;
@@ -160,7 +181,8 @@ class StagedGraph {
     std::vector<int64_t> sizes;
     for (const Expr& symbol : context_.assume.symbols()) sizes.push_back(symbol.hint());
     sizes.resize(sizes.size() + 2);
-    return Executable(schedule(copy, context_.capabilities), {.cuda_graphs = false}).run(std::move(inputs), sizes);
+    return Executable(schedule(copy, context_.capabilities), {.cuda_graphs = false})
+        .run(std::move(inputs), sizes);
   }
 
  private:
@@ -199,7 +221,8 @@ class StagedGraph {
 };
 
 PassContext context_for(PythonTrace& trace) {
-  return {*trace.memory().assumptions(), host_capabilities(), [&trace](const Node& call) { return trace.expand(call); }};
+  return {*trace.memory().assumptions(), host_capabilities(),
+          [&trace](const Node& call) { return trace.expand(call); }};
 }
 
 std::string optimize_text(const std::string& text, const std::vector<std::string>& names) {
@@ -246,7 +269,10 @@ void bind_passes(py::module_& module) {
   module.def("optimize_text", &optimize_text);
   const py::class_<Graph, Subgraph> example(module, "Example");
   py::class_<StagedGraph>(module, "StagedGraph")
-      .def(py::init([](PythonTrace& trace) { return std::make_unique<StagedGraph>(trace, trace.result().graph, context_for(trace)); }), py::keep_alive<1, 2>())
+      .def(py::init([](PythonTrace& trace) {
+             return std::make_unique<StagedGraph>(trace, trace.result().graph, context_for(trace));
+           }),
+           py::keep_alive<1, 2>())
       .def("text", [](StagedGraph& self) { return concat(self.settled()); })
       .def("run", &StagedGraph::run)
       .def("trace_example", &StagedGraph::trace_example)

@@ -1,10 +1,10 @@
 // Adds what torch.SymInt's and torch.SymFloat's operators call, and PyTorch's binding of C++ nodes lacks.
 #include <cmath>
 
+#include <torch/csrc/utils/python_symnode.h>
 #include "torch/python/python.h"
 #include "torch/trace/real_node.h"
 #include "torch/trace/sym_node.h"
-#include <torch/csrc/utils/python_symnode.h>
 
 namespace firesteel {
 namespace {
@@ -39,7 +39,8 @@ void bind_integers(py::module_& module) {
       .def("maybe_as_int", &ExprNode::maybe_as_int)
       .def("is_late", [](const ExprNode& self) { return self.expr().is_late(); })
       .def("traced_value", [](const ExprNode& self) { return self.expr().hint(); })
-      .def("bounds", [](const ExprNode& self) { return std::pair(self.expr().range().low, self.expr().range().high); })
+      .def("bounds",
+           [](const ExprNode& self) { return std::pair(self.expr().range().low, self.expr().range().high); })
       .def("str", &ExprNode::str)
       .def("_graph_repr", &ExprNode::str);
 }
@@ -52,7 +53,8 @@ void bind_reals(py::module_& module) {
       .def("abs", &RealNode::abs)
       .def("pos", &RealNode::clone)
       .def("sym_float", &RealNode::clone)
-      .def("wrap_int", [](RealNode& self, int64_t value) { return self.wrap_float(static_cast<double>(value)); })
+      .def("wrap_int",
+           [](RealNode& self, int64_t value) { return self.wrap_float(static_cast<double>(value)); })
       .def("str", &RealNode::str)
       .def("_graph_repr", &RealNode::str);
   // What leads to an integer or a truth value, or is rare, works on the traced value.
@@ -61,7 +63,9 @@ void bind_reals(py::module_& module) {
       py::list operands;
       operands.append(self.fixed());
       for (const py::handle other : others) {
-        if (!other.is_none()) operands.append(py::isinstance<RealNode>(other) ? py::float_(other.cast<RealNode&>().fixed()) : other);
+        if (!other.is_none())
+          operands.append(py::isinstance<RealNode>(other) ? py::float_(other.cast<RealNode&>().fixed())
+                                                          : other);
       }
       return constant_node(py::module_::import(library).attr(function)(*operands));
     });
@@ -71,11 +75,13 @@ void bind_reals(py::module_& module) {
     real.def(name.c_str(), [name](const RealNode& self) -> py::object {
       if (!self.ratio) return constant_node(py::module_::import("math").attr(name.c_str())(self.fixed()));
       const auto& [dividend, divisor] = *self.ratio;
-      const bool rounds_up = name == "ceil" || (name == "trunc" && dividend->mul(divisor)->lt(divisor->wrap_int(0))->bool_());
+      const bool rounds_up =
+          name == "ceil" || (name == "trunc" && dividend->mul(divisor)->lt(divisor->wrap_int(0))->bool_());
       return py::cast(rounds_up ? dividend->neg()->floordiv(divisor)->neg() : dividend->floordiv(divisor));
     });
   }
-  for (const char* name : {"sym_sin", "sym_cos", "sym_tan", "sym_tanh", "sym_log2"}) on_fixed(name, "math", name + std::strlen("sym_"));
+  for (const char* name : {"sym_sin", "sym_cos", "sym_tan", "sym_tanh", "sym_log2"})
+    on_fixed(name, "math", name + std::strlen("sym_"));
   on_fixed("round", "builtins", "round");
   on_fixed("sym_int", "builtins", "int");
 }
@@ -86,7 +92,8 @@ c10::SymNode unwrapped(const c10::SymNode& node) {
   const auto* wrapper = dynamic_cast<const torch::impl::PythonSymNodeImpl*>(node.get());
   if (wrapper == nullptr) return node;
   const py::gil_scoped_acquire gil;
-  return py::isinstance<c10::SymNodeImpl>(wrapper->getPyObj()) ? wrapper->getPyObj().cast<c10::SymNode>() : node;
+  return py::isinstance<c10::SymNodeImpl>(wrapper->getPyObj()) ? wrapper->getPyObj().cast<c10::SymNode>()
+                                                               : node;
 }
 
 void bind_sizes(py::module_& module) {

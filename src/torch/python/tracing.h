@@ -2,8 +2,8 @@
 #pragma once
 
 #include "torch/python/python.h"
-#include "torch/trace/trace.h"
 #include "torch/run/variant.h"
+#include "torch/trace/trace.h"
 
 namespace firesteel {
 
@@ -12,7 +12,8 @@ using PythonDynamism = std::vector<std::vector<std::optional<std::tuple<std::str
 
 class PythonTrace final : public Trace {
  public:
-  PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps, std::vector<int> changing, py::function infer);
+  PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
+              std::vector<int> changing, py::function infer);
 
   py::list inputs();
   py::object item(const at::Tensor& tensor);
@@ -20,7 +21,8 @@ class PythonTrace final : public Trace {
 
  private:
   std::optional<c10::IValue> symbolic_number(const at::Tensor& wrapped) override;
-  std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args) override;
+  std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op,
+                                        c10::ArrayRef<c10::IValue> args) override;
 
   py::tuple args_;
   py::function infer_;

@@ -17,7 +17,9 @@ using torch::autograd::variable_list;
 class Backward::Node final : public torch::autograd::Node {
  public:
   Node(std::shared_ptr<Backward> backward, torch::autograd::edge_list edges, std::span<const int64_t> sizes)
-      : torch::autograd::Node(std::move(edges)), backward_(std::move(backward)), sizes_(sizes.begin(), sizes.end()) {}
+      : torch::autograd::Node(std::move(edges)),
+        backward_(std::move(backward)),
+        sizes_(sizes.begin(), sizes.end()) {}
 
   std::string name() const override { return "FiresteelBackward"; }
 
@@ -60,7 +62,8 @@ class Backward::Node final : public torch::autograd::Node {
       }
     }
     Tensors inputs;
-    for (const Saved& saved : backward_->saved_) inputs.push_back(as_input(unpacked[{saved.is_input, saved.position}], inputs.size()));
+    for (const Saved& saved : backward_->saved_)
+      inputs.push_back(as_input(unpacked[{saved.is_input, saved.position}], inputs.size()));
     // From here on the program holds the only references, and frees each after its last use.
     unpacked.clear();
     if (!torch::autograd::get_current_graph_task_keep_graph()) release();
@@ -75,7 +78,8 @@ class Backward::Node final : public torch::autograd::Node {
     std::vector<int64_t> sizes = sizes_;
     Tensors results = form.executable->run(std::move(inputs), sizes);
     variable_list gradients;
-    for (auto next = results.begin(); const bool exists : form.has_output) gradients.push_back(exists ? std::move(*next++) : at::Tensor());
+    for (auto next = results.begin(); const bool exists : form.has_output)
+      gradients.push_back(exists ? std::move(*next++) : at::Tensor());
     return gradients;
   }
 
@@ -86,7 +90,9 @@ class Backward::Node final : public torch::autograd::Node {
     results_.clear();
   }
 
-  at::Tensor unpack(const Saved& saved) { return (saved.is_input ? arguments_ : results_)[saved.position].unpack(getptr()); }
+  at::Tensor unpack(const Saved& saved) {
+    return (saved.is_input ? arguments_ : results_)[saved.position].unpack(getptr());
+  }
 
   /// A gradient may have any layout, and so may what a hook gives back. Copying it costs one pass.
   at::Tensor as_input(at::Tensor tensor, size_t position) const {
@@ -94,7 +100,8 @@ class Backward::Node final : public torch::autograd::Node {
     if (type.device == kOpaqueDevice) return tensor;
     const c10::DimVector strides = evaluate(type.strides, sizes_);
     if (tensor.layout() != at::kStrided) tensor = tensor.to_dense();
-    if (is_plain(tensor) && has_strides(tensor, strides) && (!type.is_aligned || is_aligned(tensor))) return tensor;
+    if (is_plain(tensor) && has_strides(tensor, strides) && (!type.is_aligned || is_aligned(tensor)))
+      return tensor;
     at::Tensor copy = at::empty_strided(tensor.sizes(), strides, tensor.options());
     copy_once(copy, tensor);
     return copy;
@@ -109,9 +116,11 @@ class Backward::Node final : public torch::autograd::Node {
     for (const Saved& seed : backward_->seeds_) seeds.push_back(unpack(seed));
     lock.unlock();
     std::vector<std::optional<at::Tensor>> given;
-    for (const at::Tensor& tangent : tangents) given.push_back(tangent.defined() ? std::optional(tangent) : std::nullopt);
+    for (const at::Tensor& tangent : tangents)
+      given.push_back(tangent.defined() ? std::optional(tangent) : std::nullopt);
     variable_list gradients;
-    for (const std::optional<at::Tensor>& gradient : backward_->rerun(args, seeds, given)) gradients.push_back(gradient.value_or(at::Tensor()));
+    for (const std::optional<at::Tensor>& gradient : backward_->rerun(args, seeds, given))
+      gradients.push_back(gradient.value_or(at::Tensor()));
     return gradients;
   }
 
@@ -123,7 +132,8 @@ class Backward::Node final : public torch::autograd::Node {
   bool is_released_ = false;
 };
 
-Backward::Backward(Partition parts, const Program& forward, const TracedGraph& traced, const Capabilities& capabilities, const Settings& settings)
+Backward::Backward(Partition parts, const Program& forward, const TracedGraph& traced,
+                   const Capabilities& capabilities, const Settings& settings)
     : training_(*traced.training),
       graph_(std::move(parts.backward)),
       capabilities_(capabilities),
@@ -136,7 +146,8 @@ Backward::Backward(Partition parts, const Program& forward, const TracedGraph& t
   for (auto* list : {&saved_, &watched_, &seeds_}) {
     for (Saved& saved : *list) {
       if (saved.is_input) saved.position = traced.input_arguments[saved.position];
-      if (!saved.is_input && saved.position >= static_cast<int>(training_.forward_outputs)) saved.position -= write_backs;
+      if (!saved.is_input && saved.position >= static_cast<int>(training_.forward_outputs))
+        saved.position -= write_backs;
     }
   }
   for (size_t k = 0; k < saved_.size(); ++k) {
@@ -157,14 +168,17 @@ const Backward::Form& Backward::form_for(const std::vector<bool>& is_given) {
   Assumptions assume;
   PassContext context{assume, capabilities_};
   Pruned pruned = prune(graph_, is_given, context);
-  return form = {std::make_unique<Executable>(schedule(pruned.graph, capabilities_), settings_), std::move(pruned.has_output)};
+  return form = {std::make_unique<Executable>(schedule(pruned.graph, capabilities_), settings_),
+                 std::move(pruned.has_output)};
 }
 
 void Backward::attach(Arguments args, const Tensors& results, std::span<const int64_t> sizes) {
   torch::autograd::edge_list edges;
-  for (const int position : training_.gradient_arguments) edges.push_back(torch::autograd::impl::gradient_edge(std::get<at::Tensor>(args[position])));
+  for (const int position : training_.gradient_arguments)
+    edges.push_back(torch::autograd::impl::gradient_edge(std::get<at::Tensor>(args[position])));
   const auto node = make_node<Node>(shared_from_this(), std::move(edges), sizes);
-  for (const Differentiable& output : training_.differentiable) torch::autograd::set_history(results[output.result], node);
+  for (const Differentiable& output : training_.differentiable)
+    torch::autograd::set_history(results[output.result], node);
   node->save(args, results);
 }
 

@@ -16,10 +16,12 @@ class Backward : public std::enable_shared_from_this<Backward> {
   /// Gives gradients that can be differentiated in turn, from the tensor arguments, the random seeds
   /// and the outputs' gradients.
   using Rerun = std::function<std::vector<std::optional<at::Tensor>>(
-      const std::vector<Argument>& args, const Tensors& seeds, const std::vector<std::optional<at::Tensor>>& tangents)>;
+      const std::vector<Argument>& args, const Tensors& seeds,
+      const std::vector<std::optional<at::Tensor>>& tangents)>;
 
   /// `parts.backward` is in primitives, and `forward` is the program of `parts.forward`.
-  Backward(Partition parts, const Program& forward, const TracedGraph& traced, const Capabilities& capabilities, const Settings& settings);
+  Backward(Partition parts, const Program& forward, const TracedGraph& traced,
+           const Capabilities& capabilities, const Settings& settings);
 
   /// Gives the forward's results their history.
   void attach(Arguments args, const Tensors& results, std::span<const int64_t> sizes);

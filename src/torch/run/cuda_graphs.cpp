@@ -17,6 +17,7 @@ using cuda::Handle;
 using cuda::succeed;
 
 constexpr size_t kMaxCaptures = 256;
+constexpr size_t kEarlyCaptures = 8;
 /// A capture that this many calls have not used may make room for a new one.
 constexpr int64_t kStaleCalls = 4096;
 constexpr int64_t kMaxStagedBytes = int64_t{4} << 20;
@@ -60,12 +61,16 @@ std::shared_ptr<Pool> pool_for(int device, Handle stream) {
 /// The settings by which cuBLAS and cuDNN choose their kernels.
 int64_t numeric_flags() {
   const at::Context& context = at::globalContext();
-  const auto precision = [&](at::Float32Op op) { return static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, op)); };
+  const auto precision = [&](at::Float32Op op) {
+    return static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, op));
+  };
   int64_t flags = 0;
   for (const int64_t flag : {precision(at::Float32Op::MATMUL), precision(at::Float32Op::CONV),
-                             static_cast<int64_t>(context.allowFP16ReductionCuBLAS()), static_cast<int64_t>(context.allowBF16ReductionCuBLAS()),
-                             int64_t{context.allowFP16AccumulationCuBLAS()}, int64_t{context.userEnabledCuDNN()},
-                             int64_t{context.deterministicCuDNN()}, int64_t{context.benchmarkCuDNN()}, int64_t{context.deterministicAlgorithms()}}) {
+                             static_cast<int64_t>(context.allowFP16ReductionCuBLAS()),
+                             static_cast<int64_t>(context.allowBF16ReductionCuBLAS()),
+                             int64_t{context.allowFP16AccumulationCuBLAS()},
+                             int64_t{context.userEnabledCuDNN()}, int64_t{context.deterministicCuDNN()},
+                             int64_t{context.benchmarkCuDNN()}, int64_t{context.deterministicAlgorithms()}}) {
     flags = flags * 16 + flag;
   }
   return flags;
@@ -96,11 +101,13 @@ struct SegmentGraphs::Capture {
   void launch(const Frame& frame, Handle stream) const {
     const std::scoped_lock lock(pool->mutex);
     for (const Staged& each : staged) {
-      if (!each.crossing.is_created) succeed(driver().copy(each.copy, frame.data(each.crossing.buffer), each.bytes, stream));
+      if (!each.crossing.is_created)
+        succeed(driver().copy(each.copy, frame.data(each.crossing.buffer), each.bytes, stream));
     }
     succeed(driver().launch_graph(instance, stream));
     for (const Staged& each : staged) {
-      if (each.crossing.is_created) succeed(driver().copy(frame.data(each.crossing.buffer), each.copy, each.bytes, stream));
+      if (each.crossing.is_created)
+        succeed(driver().copy(frame.data(each.crossing.buffer), each.copy, each.bytes, stream));
     }
   }
 
@@ -115,7 +122,10 @@ size_t SegmentGraphs::HashKey::operator()(const Key& key) const {
 }
 
 SegmentGraphs::SegmentGraphs(const Segment& segment, c10::Device device)
-    : segment_(segment), device_(device), last_addresses_(segment.boundary.size()), is_staged_(segment.boundary.size()) {}
+    : segment_(segment),
+      device_(device),
+      last_addresses_(segment.boundary.size()),
+      is_staged_(segment.boundary.size()) {}
 
 SegmentGraphs::~SegmentGraphs() = default;
 
@@ -132,10 +142,11 @@ bool SegmentGraphs::stage_what_moves(const Frame& frame) {
     void* last = std::exchange(last_addresses_[k], frame.data(crossing.buffer));
     if (last == nullptr || last == last_addresses_[k]) continue;
     moved_results += crossing.is_created ? 1 : 0;
-    is_staged_[k] = (crossing.is_created || !crossing.is_written) && !frame.tensor(crossing.buffer).requires_grad() &&
+    is_staged_[k] = (crossing.is_created || !crossing.is_written) &&
+                    !frame.tensor(crossing.buffer).requires_grad() &&
                     frame.value(frame.program().buffers[crossing.buffer].bytes()) <= kMaxStagedBytes &&
                     (is_staged_[k] || std::ranges::count(is_staged_, true) < kMaxStaged);
-}
+  }
   return moved_results > kMaxStaged / 2;
 }
 
@@ -143,12 +154,15 @@ SegmentGraphs::Key SegmentGraphs::key_for(const Frame& frame, void* stream) cons
   Key key{reinterpret_cast<int64_t>(stream), numeric_flags()};
   key.reserve(key.size() + frame.sizes().size() + is_staged_.size());
   key.insert(key.end(), frame.sizes().begin(), frame.sizes().end());
-  for (size_t k = 0; k < is_staged_.size(); ++k) key.push_back(is_staged_[k] ? -1 : reinterpret_cast<int64_t>(last_addresses_[k]));
+  for (size_t k = 0; k < is_staged_.size(); ++k)
+    key.push_back(is_staged_[k] ? -1 : reinterpret_cast<int64_t>(last_addresses_[k]));
   return key;
 }
 
 bool SegmentGraphs::make_room() {
-  if (captures_.size() >= kMaxCaptures) std::erase_if(captures_, [&](const auto& entry) { return entry.second->last_call + kStaleCalls < calls_; });
+  if (captures_.size() >= kMaxCaptures)
+    std::erase_if(captures_,
+                  [&](const auto& entry) { return entry.second->last_call + kStaleCalls < calls_; });
   return captures_.size() < kMaxCaptures;
 }
 
@@ -158,7 +172,8 @@ std::unique_ptr<SegmentGraphs::Capture> SegmentGraphs::capture(const Frame& fram
   Pool& pool = *capture->pool;
   const std::scoped_lock lock(pool.mutex);
   if (!pool.id) pool.id = pool_functions().create();
-  const c10::StreamGuard on_stream(c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(pool.stream)));
+  const c10::StreamGuard on_stream(
+      c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(pool.stream)));
   pool_functions().begin(pool.device, *pool.id);
   ++pool.uses;
   const auto leave_pool = c10::make_scope_exit([&] { pool_functions().end(pool.device, *pool.id); });
@@ -174,7 +189,8 @@ std::unique_ptr<SegmentGraphs::Capture> SegmentGraphs::capture(const Frame& fram
     capture->staged.push_back({crossing, outer.data(crossing.buffer), bytes});
   }
   Handle graph = nullptr;
-  const auto destroy_graph = c10::make_scope_exit([&] { graph == nullptr ? 0 : driver().destroy_graph(graph); });
+  const auto destroy_graph =
+      c10::make_scope_exit([&] { graph == nullptr ? 0 : driver().destroy_graph(graph); });
   constexpr int kRelaxed = 2;  // other threads, and the allocator, may make any call meanwhile
   succeed(driver().begin_capture(pool.stream, kRelaxed));
   try {
@@ -205,11 +221,13 @@ bool SegmentGraphs::replay(Frame& frame) {
   }
   ++calls_;
   const bool has_moved_results = stage_what_moves(frame);
-Key key = key_for(frame, stream);
+  Key key = key_for(frame, stream);
   auto found = captures_.find(key);
   if (found == captures_.end()) {
     if (std::ssize(sighted_) > kStaleCalls) sighted_.clear();
-    if (sighted_.insert(HashKey()(key)).second || !make_room()) {
+    // A plain launch would hold its temporaries beside the pool's, so the first few are captured at once.
+    const bool is_early = !captures_.empty() && captures_.size() < kEarlyCaptures && !has_moved_results;
+    if ((sighted_.insert(HashKey()(key)).second && !is_early) || !make_room()) {
       misses_ += has_moved_results ? 1 : 0;
       return false;
     }
@@ -219,7 +237,8 @@ Key key = key_for(frame, stream);
       sighted_.clear();
       return false;
     } catch (const std::exception& error) {
-      TORCH_WARN("Firesteel could not capture a CUDA graph, and launches its kernels one by one: ", error.what());
+      TORCH_WARN("Firesteel could not capture a CUDA graph, and launches its kernels one by one: ",
+                 error.what());
       has_failed_ = true;
       return false;
     }

@@ -21,7 +21,8 @@ std::unique_ptr<Generator> generator_for(c10::Device device, Target target) {
 /// NVRTC is slow enough to deserve every core, whatever PyTorch's own threads are set to.
 int64_t compile_threads(Target target) {
   constexpr int64_t kMost = 16;
-  return target == Target::Cpu ? host_machine().threads.size() : std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMost);
+  return target == Target::Cpu ? host_machine().threads.size()
+                               : std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMost);
 }
 
 }  // namespace
@@ -34,14 +35,16 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
     if (call == nullptr) continue;
     if (call->bodies.empty()) prepared.op = find_op(call->op);
     for (const auto& body : call->bodies)
-      kernels_compiled_ += prepared.bodies.emplace_back(std::make_shared<Executable>(*body, settings))->kernels_compiled();
+      kernels_compiled_ +=
+          prepared.bodies.emplace_back(std::make_shared<Executable>(*body, settings))->kernels_compiled();
   }
   for (const auto& [device, used] : kernel_uses()) {
     std::vector<NamedKernel> kernels;
     for (const int kernel : used) kernels.push_back(named(program_.kernels[kernel]));
     const c10::DeviceGuard on_device(device);
     const Target target = kernels[0].kernel->target;
-    const CompiledKernels compiled = compile_kernels(*generator_for(device, target), kernels, compile_threads(target));
+    const CompiledKernels compiled =
+        compile_kernels(*generator_for(device, target), kernels, compile_threads(target));
     kernels_compiled_ += compiled.newly_compiled;
     kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
     auto& table = kernels_[device.index() + 1];
@@ -49,7 +52,8 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
     for (size_t k = 0; k < used.size(); ++k) table[used[k]] = compiled.kernels[k];
   }
   for (const Segment& segment : program_.segments) {
-    if (settings.cuda_graphs) segments_.push_back(std::make_unique<SegmentGraphs>(segment, prepared_[segment.begin].device));
+    if (settings.cuda_graphs)
+      segments_.push_back(std::make_unique<SegmentGraphs>(segment, prepared_[segment.begin].device));
   }
 }
 

@@ -3,22 +3,24 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/record_function.h>
 
+#include <set>
 #include "codegen/cuda/compiler.h"
 #include "torch/conversions.h"
 #include "torch/run/host.h"
-#include <set>
 
 namespace firesteel {
 
 void* current_stream(c10::Device device) {
-  return device.is_cpu() ? nullptr : c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
+  return device.is_cpu() ? nullptr
+                         : c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
 }
 
 Frame::Frame(const Executable& executable, std::vector<at::Tensor> inputs, std::span<int64_t> sizes,
              std::span<std::byte* const> slots)
     : executable_(executable), sizes_(sizes), data_(program().buffers.size()), tensors_(std::move(inputs)) {
   // The inputs are the first buffers.
-  for (size_t id = 0; id < tensors_.size(); ++id) data_[id] = tensors_[id].defined() ? const_cast<void*>(tensors_[id].const_data_ptr()) : nullptr;
+  for (size_t id = 0; id < tensors_.size(); ++id)
+    data_[id] = tensors_[id].defined() ? const_cast<void*>(tensors_[id].const_data_ptr()) : nullptr;
   tensors_.resize(data_.size());
   for (size_t id = 0; !slots.empty() && id < data_.size(); ++id) {
     const Buffer& buffer = program().buffers[id];
@@ -33,7 +35,8 @@ void Frame::run(size_t begin, size_t end) {
     const Step& step = program().steps[position];
     const Executable::Prepared& prepared = executable_.prepared(position);
     std::optional<at::RecordFunction> profiled;
-    if (is_profiled && profiled.emplace(at::RecordScope::FUNCTION).isActive()) profiled->before("firesteel " + name_of(step));
+    if (is_profiled && profiled.emplace(at::RecordScope::FUNCTION).isActive())
+      profiled->before("firesteel " + name_of(step));
     if (!prepared.device.is_cpu() && on_device.current_device() != prepared.device) {
       on_device.reset_device(prepared.device);
       cuda::ensure_context(prepared.device.index());
@@ -42,7 +45,8 @@ void Frame::run(size_t begin, size_t end) {
       if (!tensors_[buffer].defined()) allocate(buffer);
     }
     if (const auto* launch = std::get_if<Launch>(&step.action))
-      program().kernels[launch->kernel].target == Target::Cuda ? run_on_cuda(*launch, prepared.device) : run_rows(*launch);
+      program().kernels[launch->kernel].target == Target::Cuda ? run_on_cuda(*launch, prepared.device)
+                                                               : run_rows(*launch);
     if (const auto* contraction = std::get_if<Contraction>(&step.action)) run_contraction(*contraction);
     if (prepared.op) run_call(*prepared.op, step);
     if (!prepared.bodies.empty()) run_bodies(prepared.bodies, step);
@@ -71,7 +75,8 @@ std::vector<at::Tensor> Frame::take_results() {
   results.reserve(program().results.size());
   for (const View& result : program().results) {
     // No step writes a result that has no elements.
-    if (!tensors_[result.buffer].defined() && !executable_.device_of(result.buffer).is_meta()) allocate(result.buffer);
+    if (!tensors_[result.buffer].defined() && !executable_.device_of(result.buffer).is_meta())
+      allocate(result.buffer);
     results.push_back(tensor_of(result));
   }
   return results;
@@ -83,12 +88,14 @@ void Frame::allocate(int buffer) {
   const TensorType& type = program().buffers[buffer].type;
   const c10::Device device = executable_.device_of(buffer);
   if (device.is_cpu()) {
-    hold(buffer, at::detail::empty_strided_cpu(values(type.sizes), values(type.strides), to_scalar_type(type.dtype)));
+    hold(buffer,
+         at::detail::empty_strided_cpu(values(type.sizes), values(type.strides), to_scalar_type(type.dtype)));
     return prefer_huge_pages(data_[buffer], static_cast<int64_t>(tensors_[buffer].storage().nbytes()));
   }
   const c10::DeviceGuard on_device(device);
-  hold(buffer, at::detail::empty_strided_generic(values(type.sizes), values(type.strides), c10::GetAllocator(c10::kCUDA),
-                                                 c10::DispatchKeySet(c10::DispatchKey::CUDA), to_scalar_type(type.dtype)));
+  hold(buffer, at::detail::empty_strided_generic(
+                   values(type.sizes), values(type.strides), c10::GetAllocator(c10::kCUDA),
+                   c10::DispatchKeySet(c10::DispatchKey::CUDA), to_scalar_type(type.dtype)));
 }
 
 void Frame::hold(int buffer, at::Tensor tensor) {
@@ -103,7 +110,8 @@ void Frame::run_on_cuda(const Launch& launch, c10::Device device) {
     if (buffer != kNone) pointers.push_back(data_[buffer]);
   }
   c10::DataPtr scratch;
-  if (kernel.scratch_bytes != 0) scratch = c10::GetAllocator(device.type())->allocate(value(kernel.scratch_bytes));
+  if (kernel.scratch_bytes != 0)
+    scratch = c10::GetAllocator(device.type())->allocate(value(kernel.scratch_bytes));
   pointers.push_back(scratch.get());
   // The first kernel waits for whatever made the inputs. Those after it may then read them early.
   if (kernel.launch(pointers, sizes_, current_stream(device), launched_on_ == device)) launched_on_ = device;

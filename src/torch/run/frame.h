@@ -9,7 +9,7 @@ namespace firesteel {
 
 class Frame {
  public:
-  /// `slots` says where each slot starts in the call's scratch memory.
+  /// `slots` says where each slot of the call's scratch memory starts.
   Frame(const Executable& executable, std::vector<at::Tensor> inputs, std::span<int64_t> sizes,
         std::span<std::byte* const> slots);
 

@@ -9,8 +9,8 @@
 
 #include <mutex>
 
-#include "support/numbers.h"
 #include <ATen/Context.h>
+#include "support/numbers.h"
 
 namespace firesteel {
 namespace {
@@ -61,15 +61,16 @@ Capabilities host_capabilities() {
   const bool has_dot_products = cpu::can_multiply_pairs(host_machine().kernels);
   return {.bfloat16_dot_products = has_dot_products,
           .bfloat16_matrix_units = has_dot_products && at::cpu::get_cpu_capabilities()["amx_bf16"].toBool(),
-  .tf32_convolutions = at::globalContext().allowTF32CuDNN(at::Float32Op::CONV),
-  .deterministic = at::globalContext().deterministicAlgorithms(),
-  .emulates_cuda = cuda_is_emulated};
+          .tf32_convolutions = at::globalContext().allowTF32CuDNN(at::Float32Op::CONV),
+          .deterministic = at::globalContext().deterministicAlgorithms(),
+          .emulates_cuda = cuda_is_emulated};
 }
 
 void emulate_cuda(bool emulates) { cuda_is_emulated = emulates; }
 
 bool is_aligned(const at::Tensor& tensor) {
-  return (tensor.is_cpu() && !cuda_is_emulated) || reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return (tensor.is_cpu() && !cuda_is_emulated) ||
+         reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
 const cpu::Machine& host_machine() {

@@ -1,9 +1,9 @@
 // This machine, as PyTorch sees it.
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include "ir/ops/call.h"
 #include "library/cpu/contractions.h"
-#include <ATen/core/Tensor.h>
 
 namespace firesteel {
 

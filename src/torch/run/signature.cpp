@@ -119,12 +119,15 @@ Expr Signature::symbol_for(const std::optional<DynamicSize>& dynamic, int64_t va
   if (dynamic && dynamic->is_unbacked) least = std::min<int64_t>(least, 0);
   if (!dynamic || value < std::max(least, -kLargestSize) || value > kLargestSize) return value;
   for (size_t id = 0; id < symbols_.size(); ++id) {
-    if (symbol_names_[id] == dynamic->name && (dynamic->is_unbacked || symbols_[id].hint() == value)) return symbols_[id];
+    if (symbol_names_[id] == dynamic->name && (dynamic->is_unbacked || symbols_[id].hint() == value))
+      return symbols_[id];
   }
   const Range range{std::max({least, std::min(dynamic->least, value), -kLargestSize}), kLargestSize};
   symbol_names_.push_back(dynamic->name);
   values_.push_back(value);
-  return symbols_.emplace_back(Expr::size(static_cast<int>(symbols_.size()), range, dynamic->is_unbacked ? std::max<int64_t>(value, 2) : value, dynamic->is_unbacked));
+  return symbols_.emplace_back(Expr::size(static_cast<int>(symbols_.size()), range,
+                                          dynamic->is_unbacked ? std::max<int64_t>(value, 2) : value,
+                                          dynamic->is_unbacked));
 }
 
 Layout Signature::symbolic_layout(const at::Tensor& tensor, const Dynamism& dynamism) {
@@ -175,7 +178,8 @@ bool Signature::matches(Arguments args, std::span<int64_t> sizes) const {
       if (kind_of(*tensor) != expected.keys) return false;
       if (expected.dtype == caffe2::TypeMeta()) continue;  // it was not traced
       const bool fits = tensor->dtype() == expected.dtype && tensor->device() == expected.device &&
-                        tensor->requires_grad() == expected.requires_grad && (!expected.is_aligned || is_aligned(*tensor)) &&
+                        tensor->requires_grad() == expected.requires_grad &&
+                        (!expected.is_aligned || is_aligned(*tensor)) &&
                         binder.fits(expected.layout.sizes, tensor->sizes()) &&
                         binder.fits(expected.layout.strides, tensor->strides()) &&
                         (!expected.offset_matters || expected.layout.offset == tensor->storage_offset()) &&

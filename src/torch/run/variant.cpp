@@ -12,8 +12,8 @@ Variant::Variant(const TracedGraph& traced)
     : signature_(traced.signature),
       captured_(traced.captured),
       input_arguments_(traced.input_arguments),
-      outputs_(traced.outputs), symbol_count_(traced.signature.symbols().size()) {
-  }
+      outputs_(traced.outputs),
+      symbol_count_(traced.signature.symbols().size()) {}
 
 Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& stages) : Variant(traced) {
   auto last = std::chrono::steady_clock::now();
@@ -38,11 +38,14 @@ Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& st
   run_stage("joint", traced.graph);
   std::optional<Partition> parts;
   if (const std::optional<Training>& training = traced.training) {
-    Joint joint{traced.graph, training->tangents, training->forward_outputs, training->forward_rules, training->seeds};
+    Joint joint{traced.graph, training->tangents, training->forward_outputs, training->forward_rules,
+                training->seeds};
     std::vector<Value*> inputs = traced.graph.inputs;
-    std::erase_if(inputs, [&](const Value* input) { return std::ranges::count(training->tangents, input) != 0; });
+    std::erase_if(inputs,
+                  [&](const Value* input) { return std::ranges::count(training->tangents, input) != 0; });
     for (size_t input = 0; input < inputs.size(); ++input) {
-      if (std::ranges::count(training->written_arguments, input_arguments_[input]) != 0) joint.overwritten.push_back(inputs[input]);
+      if (std::ranges::count(training->written_arguments, input_arguments_[input]) != 0)
+        joint.overwritten.push_back(inputs[input]);
     }
     parts = partition(std::move(joint), context);
     lap("partition");
@@ -56,11 +59,11 @@ Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& st
   Program program = schedule(forward, context.capabilities);
   lap("schedule");
   executable_ = std::make_unique<Executable>(std::move(program), settings);
-  if (parts) backward_ = std::make_shared<Backward>(*std::move(parts), executable_->program(), traced, context.capabilities, settings);
+  if (parts)
+    backward_ = std::make_shared<Backward>(*std::move(parts), executable_->program(), traced,
+                                           context.capabilities, settings);
   lap("generate code");
 }
-
-
 
 std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> sizes) const {
   const auto tensor_at = [&](int position) -> const at::Tensor& {
@@ -72,8 +75,8 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
     tensor_at(position).unsafeGetTensorImpl()->bump_version();
   }
   std::vector<at::Tensor> inputs;
-inputs.reserve(executable_->program().buffers.size());
-for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
+  inputs.reserve(executable_->program().buffers.size());
+  for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
   const std::vector<at::Tensor> results = executable_->run(std::move(inputs), sizes);
   if (backward_) {
     backward_->attach(args, results, sizes);

@@ -1,9 +1,9 @@
 // One compiled form of a Dynamo graph, for the calls that meet its signature.
 #pragma once
 
+#include "torch/run/backward.h"
 #include "torch/run/executable.h"
 #include "torch/trace/trace.h"
-#include "torch/run/backward.h"
 
 namespace firesteel {
 

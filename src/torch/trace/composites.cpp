@@ -27,7 +27,9 @@ c10::SymInt product_of(c10::SymIntArrayRef sizes) {
 Result matmul(Args args) {
   const at::Tensor& a = args[0].toTensor();
   const at::Tensor& b = args[1].toTensor();
-  if (!(is_symbolic(a) || is_symbolic(b)) || std::max(a.dim(), b.dim()) <= 2 || std::min(a.dim(), b.dim()) == 0) return std::nullopt;
+  if (!(is_symbolic(a) || is_symbolic(b)) || std::max(a.dim(), b.dim()) <= 2 ||
+      std::min(a.dim(), b.dim()) == 0)
+    return std::nullopt;
   if (b.dim() <= 2) {
     Integers sizes = a.sym_sizes().slice(0, a.dim() - 1).vec();
     const at::Tensor rows = a.reshape_symint({product_of(sizes), a.sym_size(-1)});
@@ -35,7 +37,8 @@ Result matmul(Args args) {
     return at::_unsafe_view_symint(b.dim() == 2 ? rows.mm(b) : rows.mv(b), sizes);
   }
   if (a.dim() == 1) return a.unsqueeze(0).matmul(b).squeeze(-2);
-  Integers sizes = at::infer_size_symint(a.sym_sizes().slice(0, a.dim() - 2), b.sym_sizes().slice(0, b.dim() - 2));
+  Integers sizes =
+      at::infer_size_symint(a.sym_sizes().slice(0, a.dim() - 2), b.sym_sizes().slice(0, b.dim() - 2));
   const auto batched = [&](const at::Tensor& x) {
     Integers whole = sizes;
     whole.insert(whole.end(), {x.sym_size(-2), x.sym_size(-1)});
@@ -56,7 +59,8 @@ Result narrow(Args args) {
   if (!size.is_late() && !length.is_late() && !to_expr(args[2].toSymInt()).is_late()) return std::nullopt;
   const Expr start = wrapped_index(to_expr(args[2].toSymInt()), size, size + 1, assume);
   require(!assume.below(size, start + assume.as_size(length)), "start and length reach past the end");
-  return x.slice_symint(args[1].toInt(), to_symint(start, traced->assumptions()), to_symint(start + length, traced->assumptions()));
+  return x.slice_symint(args[1].toInt(), to_symint(start, traced->assumptions()),
+                        to_symint(start + length, traced->assumptions()));
 }
 
 /// `size * factor` rounded down, where eager's float arithmetic is exact.
@@ -75,7 +79,8 @@ Result resample(const std::string& op, Args args) {
   Integers sizes = args[1].isNone() ? Integers() : args[1].toSymIntVector();
   std::vector<c10::IValue> factors(sizes.size());
   for (const double factor : sizes.empty() ? args.back().toDoubleVector() : std::vector<double>()) {
-    const std::optional<c10::SymInt> size = std::ssize(sizes) + 2 < x.dim() ? scaled(x.sym_size(std::ssize(sizes) + 2), factor) : std::nullopt;
+    const std::optional<c10::SymInt> size =
+        std::ssize(sizes) + 2 < x.dim() ? scaled(x.sym_size(std::ssize(sizes) + 2), factor) : std::nullopt;
     if (!size) return std::nullopt;
     sizes.push_back(*size);
     factors.emplace_back(factor);
@@ -95,7 +100,9 @@ Result max_pool1d(Args args) {
     if (!values.empty()) values.insert(values.begin(), neutral);
     return values;
   };
-  return at::max_pool2d(args[0].toTensor().unsqueeze(-2), lifted(1, 1), lifted(2, 1), lifted(3, 0), lifted(4, 1), args[5].toBool()).squeeze(-2);
+  return at::max_pool2d(args[0].toTensor().unsqueeze(-2), lifted(1, 1), lifted(2, 1), lifted(3, 0),
+                        lifted(4, 1), args[5].toBool())
+      .squeeze(-2);
 }
 
 /// By way of a scatter, which checks the labels.
@@ -103,23 +110,29 @@ Result one_hot(Args args) {
   const at::Tensor& labels = args[0].toTensor();
   if (labels.scalar_type() != at::kLong) return std::nullopt;
   Integers sizes = labels.sym_sizes().vec();
-  sizes.push_back(args[1].toSymInt().maybe_as_int() == -1 ? labels.max().item().toSymInt() + 1 : args[1].toSymInt());
+  sizes.push_back(args[1].toSymInt().maybe_as_int() == -1 ? labels.max().item().toSymInt() + 1
+                                                          : args[1].toSymInt());
   return labels.new_zeros_symint(sizes).scatter(-1, labels.unsqueeze(-1), 1);
 }
 
 /// CUDA's fused kernels refuse a mask that is broadcast along the keys, and the unfused form is slow.
 Result attention(Args args) {
   const std::optional<at::Tensor> mask = args[3].toOptional<at::Tensor>();
-  if (!mask || !mask->is_cuda() || mask->dim() == 0 || mask->sym_stride(-1) == 1 || mask->sym_size(-1) == 1) return std::nullopt;
-  return at::scaled_dot_product_attention(args[0].toTensor(), args[1].toTensor(), args[2].toTensor(), mask->contiguous(),
-                                          args[4].toDouble(), args[5].toBool(), args[6].toOptional<double>(), args[7].toBool())
+  if (!mask || !mask->is_cuda() || mask->dim() == 0 || mask->sym_stride(-1) == 1 || mask->sym_size(-1) == 1)
+    return std::nullopt;
+  return at::scaled_dot_product_attention(args[0].toTensor(), args[1].toTensor(), args[2].toTensor(),
+                                          mask->contiguous(), args[4].toDouble(), args[5].toBool(),
+                                          args[6].toOptional<double>(), args[7].toBool())
       .contiguous();
 }
 
 }  // namespace
 
 const std::unordered_map<std::string, Composite>& composites() {
-#define FIRESTEEL_RESAMPLING(name) {"aten::" name ".vec", [](Args args) { return resample("aten::" name, args); }}
+#define FIRESTEEL_RESAMPLING(name)                                                \
+  {                                                                               \
+    "aten::" name ".vec", [](Args args) { return resample("aten::" name, args); } \
+  }
   static const std::unordered_map<std::string, Composite> kComposites = {
       {"aten::matmul", matmul},
       {"aten::narrow", narrow},

@@ -35,7 +35,8 @@ Subgraph Trace::trace_subgraph(const std::vector<TensorType>& inputs, const Body
     graph->outputs.push_back({value, shared_strides(value->type, assume())});
   }
   for (const at::Tensor& tensor : tensors)
-    require(TraceTensor::of(tensor)->memory->version == 0, "a branch or a loop writes to one of its operands");
+    require(TraceTensor::of(tensor)->memory->version == 0,
+            "a branch or a loop writes to one of its operands");
   graph->inherited_rules = outer_rules;
   return graph;
 }
@@ -46,7 +47,8 @@ std::vector<at::Tensor> Trace::append_control_flow(Node node, std::vector<Tensor
   };
   node.ordered = !node.binds.empty() || std::ranges::any_of(node.args, has_effects);
   std::vector<at::Tensor> results;
-  for (Value* value : memory_.append(std::move(node), std::move(types))->results) results.push_back(memory_.new_tensor(value));
+  for (Value* value : memory_.append(std::move(node), std::move(types))->results)
+    results.push_back(memory_.new_tensor(value));
   return results;
 }
 
@@ -54,35 +56,42 @@ std::vector<at::Tensor> Trace::cond(const at::Tensor& predicate, const Body& if_
                                     const std::vector<at::Tensor>& operands) {
   Attributes values;
   std::vector<TensorType> inputs;
-  for (const at::Tensor& operand : operands) inputs.push_back(values.emplace_back(value_of(operand)).as<Value*>()->type);
+  for (const at::Tensor& operand : operands)
+    inputs.push_back(values.emplace_back(value_of(operand)).as<Value*>()->type);
   const int first_inner = static_cast<int>(assume().symbols().size());
   const std::array branches{trace_subgraph(inputs, if_true), trace_subgraph(inputs, if_false)};
-  require(branches[0]->outputs.size() == branches[1]->outputs.size(), "the branches return different numbers of tensors");
+  require(branches[0]->outputs.size() == branches[1]->outputs.size(),
+          "the branches return different numbers of tensors");
 
   Node node{.op = std::string(kBranchOp), .args = {value_of(predicate), branches[0], branches[1], values}};
   std::vector<TensorType> types;
   for (size_t k = 0; k < branches[0]->outputs.size(); ++k) {
     TensorType& type = types.emplace_back(branches[0]->outputs[k].value->type);
     const TensorType& other = branches[1]->outputs[k].value->type;
-    require(type.dtype == other.dtype && type.rank() == other.rank() && type.device == other.device, "the branches return different types");
+    require(type.dtype == other.dtype && type.rank() == other.rank() && type.device == other.device,
+            "the branches return different types");
     const size_t bound = node.binds.size();
     for (int dim = 0; dim < type.rank(); ++dim) {
-      const bool is_inner = type.sizes[dim].any_atom([&](const Atom& atom) { return atom.is_late && atom.id >= first_inner; });
+      const bool is_inner =
+          type.sizes[dim].any_atom([&](const Atom& atom) { return atom.is_late && atom.id >= first_inner; });
       if (type.sizes[dim] == other.sizes[dim] && !is_inner) continue;
       type.sizes[dim] = assume().new_late_size({0, kLargestSize});
       node.binds.push_back(type.sizes[dim].as_atom()->id);
     }
     type.offset = 0;
-    type.strides = node.binds.size() > bound ? contiguous_strides(type.sizes) : branches[0]->outputs[k].strides;
+    type.strides =
+        node.binds.size() > bound ? contiguous_strides(type.sizes) : branches[0]->outputs[k].strides;
     for (const Subgraph& branch : branches) {
       Output& output = branch->outputs[k];
-      output.strides = node.binds.size() > bound ? contiguous_strides(output.value->type.sizes) : type.strides;
+      output.strides =
+          node.binds.size() > bound ? contiguous_strides(output.value->type.sizes) : type.strides;
     }
   }
   return append_control_flow(std::move(node), std::move(types));
 }
 
-std::vector<at::Tensor> Trace::while_loop(const Body& goes_on, const Body& body, const std::vector<at::Tensor>& operands, size_t carried) {
+std::vector<at::Tensor> Trace::while_loop(const Body& goes_on, const Body& body,
+                                          const std::vector<at::Tensor>& operands, size_t carried) {
   Attributes values;
   std::vector<TensorType> inputs;
   for (const at::Tensor& operand : operands) {
@@ -97,11 +106,13 @@ std::vector<at::Tensor> Trace::while_loop(const Body& goes_on, const Body& body,
   require(step->outputs.size() == carried, "the body does not return what the loop carries");
   for (size_t k = 0; k < carried; ++k) {
     const TensorType& next = step->outputs[k].value->type;
-    require(next.dtype == inputs[k].dtype && next.device == inputs[k].device && assume().same(next.sizes, inputs[k].sizes),
+    require(next.dtype == inputs[k].dtype && next.device == inputs[k].device &&
+                assume().same(next.sizes, inputs[k].sizes),
             "the body changes the type of what the loop carries");
     step->outputs[k].strides = inputs[k].strides;
   }
-  return append_control_flow({.op = std::string(kLoopOp), .args = {condition, step, values}}, std::move(inputs));
+  return append_control_flow({.op = std::string(kLoopOp), .args = {condition, step, values}},
+                             std::move(inputs));
 }
 
 }  // namespace firesteel

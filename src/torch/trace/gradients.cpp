@@ -11,7 +11,9 @@ namespace {
 
 struct PassOn final : torch::autograd::Node {
   using Node::Node;
-  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override { return std::move(gradients); }
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override {
+    return std::move(gradients);
+  }
 };
 
 }  // namespace
@@ -23,21 +25,25 @@ void Trace::track_gradient(int position) {
     leaves_.emplace_back(position, stand_in.set_requires_grad(true));
     return;
   }
-  const at::Tensor& twin = leaves_.emplace_back(position, stand_in.variable_data().set_requires_grad(true)).second;
-  torch::autograd::set_history(stand_in, make_node<PassOn>(torch::autograd::edge_list{torch::autograd::impl::gradient_edge(twin)}));
+  const at::Tensor& twin =
+      leaves_.emplace_back(position, stand_in.variable_data().set_requires_grad(true)).second;
+  torch::autograd::set_history(
+      stand_in, make_node<PassOn>(torch::autograd::edge_list{torch::autograd::impl::gradient_edge(twin)}));
   first_histories_[position] = stand_in.grad_fn().get();
 }
 
 bool Trace::has_new_history(int position) const {
   const at::Tensor& stand_in = stand_ins_[position];
   const auto first = first_histories_.find(position);
-  return stand_in.defined() && stand_in.grad_fn().get() != (first == first_histories_.end() ? nullptr : first->second);
+  return stand_in.defined() &&
+         stand_in.grad_fn().get() != (first == first_histories_.end() ? nullptr : first->second);
 }
 
 /// Whether a node that is not PyTorch's own lies between a view and the tensor that owns its memory.
 bool Trace::has_custom_history(const at::Tensor& tensor) {
   const torch::autograd::Node* owner = tensor.is_view() ? tensor._base().grad_fn().get() : nullptr;
-  for (const torch::autograd::Node* node = tensor.grad_fn().get(); node != nullptr && node != owner && node->num_outputs() > 0;
+  for (const torch::autograd::Node* node = tensor.grad_fn().get();
+       node != nullptr && node != owner && node->num_outputs() > 0;
        node = node->next_edge(0).function.get()) {
     // The names of PyTorch's own nodes end in the number of their overload.
     if (node->name().ends_with("Backward")) return true;
@@ -57,7 +63,10 @@ void Trace::trace_backward() {
     // The running statistics of a batch norm do not bear on its result.
     if (!node->mutated_args.empty() && node->op.ends_with("batch_norm")) continue;
     for (const Value* operand : node->operands()) {
-      const bool is_overwritten = operand->producer == nullptr && TraceTensor::of(bases_[std::ranges::find(graph.inputs, operand) - graph.inputs.begin()])->memory->version > 0;
+      const bool is_overwritten =
+          operand->producer == nullptr &&
+          TraceTensor::of(bases_[std::ranges::find(graph.inputs, operand) - graph.inputs.begin()])
+                  ->memory->version > 0;
       training.reads_what_it_overwrites |= is_overwritten && is_float(operand->type.dtype);
     }
   }
@@ -81,7 +90,8 @@ void Trace::trace_backward() {
 
   const Interception recording(&recorder_);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const torch::autograd::variable_list gradients = torch::autograd::grad(outputs, leaves, tangents, false, false, true);
+  const torch::autograd::variable_list gradients =
+      torch::autograd::grad(outputs, leaves, tangents, false, false, true);
   for (size_t k = 0; k < gradients.size(); ++k) {
     if (!gradients[k].defined()) continue;
     require(gradients[k].layout() == at::kStrided, "a gradient is sparse");
@@ -91,7 +101,8 @@ void Trace::trace_backward() {
     training.gradient_arguments.push_back(leaves_[k].first);
   }
   for (size_t input = 0; input < versions.size(); ++input)
-    require(TraceTensor::of(bases_[input])->memory->version == versions[input], "its backward writes to an input");
+    require(TraceTensor::of(bases_[input])->memory->version == versions[input],
+            "its backward writes to an input");
 }
 
 }  // namespace firesteel

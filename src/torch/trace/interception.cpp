@@ -14,7 +14,8 @@ thread_local OpRecorder* this_threads_recorder = nullptr;
 
 /// Older versions cannot be asked, and register nothing for the key themselves.
 bool falls_through(const auto& op) {
-  if constexpr (requires { op.lookup(DispatchKeySet()); }) return op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough();
+  if constexpr (requires { op.lookup(DispatchKeySet()); })
+    return op.lookup(DispatchKeySet(DispatchKey::Fake)).isFallthrough();
   return false;
 }
 
@@ -22,8 +23,7 @@ bool falls_through(const auto& op) {
 class Interceptor final : public c10::OperatorKernel {
  public:
   explicit Interceptor(const c10::OperatorHandle& op) {
-    if (op.hasComputedKernelForDispatchKey(DispatchKey::Fake) &&
-        !falls_through(op)) {
+    if (op.hasComputedKernelForDispatchKey(DispatchKey::Fake) && !falls_through(op)) {
       previous_ = op.getComputedKernelForDispatchKey(DispatchKey::Fake);
     }
   }
@@ -41,7 +41,8 @@ class Interceptor final : public c10::OperatorKernel {
 /// Trace tensors have the Meta key, so this is where autograd would expand a composite op for them.
 class CompositeInterceptor final : public c10::OperatorKernel {
  public:
-  explicit CompositeInterceptor(const c10::OperatorHandle& op) : previous_(op.getComputedKernelForDispatchKey(DispatchKey::AutogradMeta)) {}
+  explicit CompositeInterceptor(const c10::OperatorHandle& op)
+      : previous_(op.getComputedKernelForDispatchKey(DispatchKey::AutogradMeta)) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
     this_threads_recorder != nullptr ? run_composite(op, *stack) : previous_.callBoxed(op, keys, stack);
@@ -85,11 +86,14 @@ void intercept_new_ops() {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op) continue;
     const auto add = [&](DispatchKey key, auto interceptor) {
-      auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(interceptor)));
-      registered->emplace(name, dispatcher.registerImpl(name, key, std::move(kernel), std::nullopt, nullptr, "firesteel"));
+      auto kernel =
+          c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(interceptor)));
+      registered->emplace(
+          name, dispatcher.registerImpl(name, key, std::move(kernel), std::nullopt, nullptr, "firesteel"));
     };
     add(DispatchKey::Fake, std::make_unique<Interceptor>(*op));
-    if (composites().contains(c10::toString(name))) add(DispatchKey::AutogradMeta, std::make_unique<CompositeInterceptor>(*op));
+    if (composites().contains(c10::toString(name)))
+      add(DispatchKey::AutogradMeta, std::make_unique<CompositeInterceptor>(*op));
   }
 }
 
@@ -98,14 +102,14 @@ OpRecorder* current_recorder() { return this_threads_recorder; }
 void run_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const auto own = composites().find(c10::toString(op.operator_name()));
   const size_t count = op.schema().arguments().size();
-  const std::optional<at::Tensor> result = own == composites().end() ? std::nullopt : own->second(torch::jit::last(stack, count));
+  const std::optional<at::Tensor> result =
+      own == composites().end() ? std::nullopt : own->second(torch::jit::last(stack, count));
   if (!result) return op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
   torch::jit::drop(stack, count);
   stack.emplace_back(*result);
 }
 
 Interception::Interception(OpRecorder* recorder) : outer_(this_threads_recorder), keys_(keys_for(recorder)) {
-  
   this_threads_recorder = recorder;
 }
 

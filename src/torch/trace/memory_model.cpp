@@ -12,7 +12,8 @@ Node* MemoryModel::append(Node node, std::vector<TensorType> types) {
   // Strides are ordered by their traced values, which a made-up value below two would confuse.
   for (const TensorType& type : types) {
     for (const Expr& size : type.sizes)
-      require(!size.is_late() || size.hint() >= std::min<int64_t>(2, size.range().high), "the size ", size, " depends on data in a way that is not traced");
+      require(!size.is_late() || size.hint() >= std::min<int64_t>(2, size.range().high), "the size ", size,
+              " depends on data in a way that is not traced");
   }
   node.origin = origin;
   return graph_->append(std::move(node), std::move(types));

@@ -21,7 +21,9 @@ class MemoryModel {
   /// Appends an op of the table.
   Value* emit(std::string op, Attributes args, const std::string& device);
 
-  Value* scalar(const Attribute& number, DType dtype) { return emit("aten::scalar_tensor", {number, dtype, {}, {}, {}}, "cpu"); }
+  Value* scalar(const Attribute& number, DType dtype) {
+    return emit("aten::scalar_tensor", {number, dtype, {}, {}, {}}, "cpu");
+  }
 
   /// A tensor in a storage of its own.
   at::Tensor new_tensor(Value* value, const Expr& offset = 0) const;

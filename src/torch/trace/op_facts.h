@@ -18,7 +18,7 @@ struct OpFacts {
   bool returns_view;
   bool changes_layout;  // of its first argument, in place
   std::optional<size_t> device_argument;
-  std::optional<size_t> mask_argument;  // says which of its results are wanted
+  std::optional<size_t> mask_argument;     // says which of its results are wanted
   std::optional<size_t> dropout_argument;  // at zero, it draws no random number
   std::vector<int> written;
   /// For an in-place or `out=` op, the one that returns what this one writes.

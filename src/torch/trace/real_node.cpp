@@ -19,7 +19,8 @@ Attribute RealNode::as_attribute(MemoryModel& memory) const {
   return memory.append({.op = "aten::clone", .args = {value, {}}}, {type})->result();
 }
 
-c10::SymNode RealNode::apply(const char* op, Other other, double (*formula)(double, double), const Attributes& extra) {
+c10::SymNode RealNode::apply(const char* op, Other other, double (*formula)(double, double),
+                             const Attributes& extra) {
   using Pointer = c10::intrusive_ptr<RealNode>;
   const Pointer a = Pointer::reclaim_copy(this);
   const c10::SymNode second = other ? unwrapped(other)->sym_float() : clone();
@@ -38,15 +39,35 @@ c10::SymNode RealNode::apply(const char* op, Other other, double (*formula)(doub
   return c10::make_intrusive<RealNode>(compute, fix);
 }
 
-c10::SymNode RealNode::neg() { return apply("neg", {}, [](double a, double) { return -a; }); }
-c10::SymNode RealNode::abs() { return apply("abs", {}, [](double a, double) { return std::abs(a); }); }
-c10::SymNode RealNode::sqrt() { return apply("sqrt", {}, [](double a, double) { return std::sqrt(a); }); }
-c10::SymNode RealNode::add(Other other) { return apply("add.Tensor", other, [](double a, double b) { return a + b; }, {1}); }
-c10::SymNode RealNode::sub(Other other) { return apply("sub.Tensor", other, [](double a, double b) { return a - b; }, {1}); }
-c10::SymNode RealNode::mul(Other other) { return apply("mul.Tensor", other, [](double a, double b) { return a * b; }); }
-c10::SymNode RealNode::truediv(Other other) { return apply("div.Tensor", other, [](double a, double b) { return a / b; }); }
-c10::SymNode RealNode::pow(Other other) { return apply("pow.Tensor_Tensor", other, [](double a, double b) { return std::pow(a, b); }); }
-c10::SymNode RealNode::sym_min(Other other) { return apply("minimum", other, [](double a, double b) { return std::min(a, b); }); }
-c10::SymNode RealNode::sym_max(Other other) { return apply("maximum", other, [](double a, double b) { return std::max(a, b); }); }
+c10::SymNode RealNode::neg() {
+  return apply("neg", {}, [](double a, double) { return -a; });
+}
+c10::SymNode RealNode::abs() {
+  return apply("abs", {}, [](double a, double) { return std::abs(a); });
+}
+c10::SymNode RealNode::sqrt() {
+  return apply("sqrt", {}, [](double a, double) { return std::sqrt(a); });
+}
+c10::SymNode RealNode::add(Other other) {
+  return apply("add.Tensor", other, [](double a, double b) { return a + b; }, {1});
+}
+c10::SymNode RealNode::sub(Other other) {
+  return apply("sub.Tensor", other, [](double a, double b) { return a - b; }, {1});
+}
+c10::SymNode RealNode::mul(Other other) {
+  return apply("mul.Tensor", other, [](double a, double b) { return a * b; });
+}
+c10::SymNode RealNode::truediv(Other other) {
+  return apply("div.Tensor", other, [](double a, double b) { return a / b; });
+}
+c10::SymNode RealNode::pow(Other other) {
+  return apply("pow.Tensor_Tensor", other, [](double a, double b) { return std::pow(a, b); });
+}
+c10::SymNode RealNode::sym_min(Other other) {
+  return apply("minimum", other, [](double a, double b) { return std::min(a, b); });
+}
+c10::SymNode RealNode::sym_max(Other other) {
+  return apply("maximum", other, [](double a, double b) { return std::max(a, b); });
+}
 
 }  // namespace firesteel

@@ -53,7 +53,8 @@ class RealNode final : public c10::SymNodeImpl {
 
  private:
   /// `extra` are the op's arguments after the two operands. A unary op has no `other`.
-  c10::SymNode apply(const char* op, Other other, double (*formula)(double, double), const Attributes& extra = {});
+  c10::SymNode apply(const char* op, Other other, double (*formula)(double, double),
+                     const Attributes& extra = {});
 
   Compute compute_;
   Fix fix_;

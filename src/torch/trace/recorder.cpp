@@ -3,9 +3,9 @@
 #include <ATen/native/ConvUtils.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <torch/csrc/autograd/function.h>
 #include "torch/conversions.h"
 #include "torch/trace/real_node.h"
-#include <torch/csrc/autograd/function.h>
 
 namespace firesteel {
 namespace {
@@ -94,7 +94,8 @@ const OpFacts& Recorder::facts_of(const c10::OperatorHandle& op) {
 TraceTensor& Recorder::traced(const at::Tensor& tensor) {
   TraceTensor* ours = TraceTensor::of(tensor);
   // Autograd has already taken the real tensor for the operand.
-  require(ours != nullptr || !tensor.requires_grad() || !at::GradMode::is_enabled(), "a constant of the graph requires a gradient");
+  require(ours != nullptr || !tensor.requires_grad() || !at::GradMode::is_enabled(),
+          "a constant of the graph requires a gradient");
   return ours ? *ours : *TraceTensor::of(context_.capture(tensor));
 }
 
@@ -110,17 +111,22 @@ std::vector<Value*> Recorder::seeds() const {
   return values;
 }
 
-void Recorder::use_seed(const at::Tensor& seed) { seeds_[{&memory_.graph(), seed.device().str()}] = memory_.read(traced(seed)); }
+void Recorder::use_seed(const at::Tensor& seed) {
+  seeds_[{&memory_.graph(), seed.device().str()}] = memory_.read(traced(seed));
+}
 
 void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   if (const auto running = memory_.origin.is_backward ? torch::autograd::get_current_node() : nullptr) {
     const auto after = sources_.upper_bound(running->sequence_nr());
     memory_.origin.source = after == sources_.begin() ? nullptr : std::prev(after)->second;
   }
-  assume_.place = [name = facts_of(op).name, source = memory_.origin.source] { return describe(Origin{source, name}); };
+  assume_.place = [name = facts_of(op).name, source = memory_.origin.source] {
+    return describe(Origin{source, name});
+  };
   if (facts_of(op).is_composite) return run_composite(op, stack);
   // Tensor by tensor, each with all that is done to it, is what fuses.
-  if (facts_of(op).name.starts_with("aten::_foreach_")) return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
+  if (facts_of(op).name.starts_with("aten::_foreach_"))
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
   const auto first = stack.end() - std::ssize(op.schema().arguments());
   const Values args(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
   stack.erase(first, stack.end());
@@ -134,7 +140,8 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
 Attribute Recorder::attribute_for(const IValue& leaf) {
   if (leaf.isSymInt() || leaf.isInt()) return to_expr(leaf.toSymInt());
   if (leaf.isSymBool() || leaf.isBool()) return leaf.toSymBool().guard_bool(__FILE__, __LINE__);
-  if (leaf.isSymFloat()) return dynamic_cast<const RealNode&>(*unwrapped(leaf.toSymFloat().toSymNodeImpl())).as_attribute(memory_);
+  if (leaf.isSymFloat())
+    return dynamic_cast<const RealNode&>(*unwrapped(leaf.toSymFloat().toSymNodeImpl())).as_attribute(memory_);
   const at::Tensor& tensor = leaf.toTensor();
   if (TraceTensor::of(tensor) != nullptr || !is_number(tensor)) return memory_.read(traced(tensor));
   const std::optional<IValue> symbolic = context_.symbolic_number(tensor);
@@ -144,8 +151,10 @@ Attribute Recorder::attribute_for(const IValue& leaf) {
 Node Recorder::node_for(const c10::OperatorHandle& op, const Values& args) {
   Node node{.op = facts_of(op).name, .ordered = facts_of(op).has_effects};
   for (size_t k = 0; k < args.size(); ++k)
-    node.args.push_back(to_attribute(args[k], op.schema().arguments()[k].real_type(), [&](const IValue& leaf) { return attribute_for(leaf); }));
-  if (const std::optional<size_t> dropout = facts_of(op).dropout_argument) node.ordered &= node.args[*dropout] != Attribute(0.0);
+    node.args.push_back(to_attribute(args[k], op.schema().arguments()[k].real_type(),
+                                     [&](const IValue& leaf) { return attribute_for(leaf); }));
+  if (const std::optional<size_t> dropout = facts_of(op).dropout_argument)
+    node.ordered &= node.args[*dropout] != Attribute(0.0);
   return node;
 }
 
@@ -159,7 +168,7 @@ std::string Recorder::device_of(const OpFacts& facts, const Node& node) const {
   // A CPU scalar may take part in an op on another device, but a copy goes where its target is.
   for (const Value* operand : node.operands()) {
     if (operand->type.is_number) continue;
- if (operand->type.device != "cpu" || facts.name == "aten::copy") return operand->type.device;
+    if (operand->type.device != "cpu" || facts.name == "aten::copy") return operand->type.device;
   }
   return "cpu";
 }
@@ -182,7 +191,8 @@ std::optional<std::vector<TensorType>> Recorder::infer(const OpFacts& facts, Nod
   const size_t given = node.args.size();
   try {
     const std::string device = device_of(facts, node);
-    if (facts.definition && facts.definition->is_random) node.args.insert(node.args.end(), {seed_on(device), random_ops_++});
+    if (facts.definition && facts.definition->is_random)
+      node.args.insert(node.args.end(), {seed_on(device), random_ops_++});
     std::vector<TensorType> types = infer_types(node, device, memory_.graph().default_float, assume_);
     node.ordered = false;
     return types;
@@ -226,12 +236,14 @@ std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, cons
   if (name == "aten::_local_scalar_dense") return Values{element_of(args[0].toTensor())};
   if (name == "aten::_assert_scalar") {
     const c10::Scalar condition = args[0].toScalar();
-    const Expr holds = condition.isSymBool() ? ExprNode::expr_of(condition.toSymBool().toSymNodeImpl()) : Expr(condition.toBool());
+    const Expr holds = condition.isSymBool() ? ExprNode::expr_of(condition.toSymBool().toSymNodeImpl())
+                                             : Expr(condition.toBool());
     assume_.place = [source = memory_.origin.source] { return describe(Origin{source, "a check"}); };
     require(Question(assume_, {holds}), args[1].toStringRef());
     return Values{};
   }
-  if (std::optional<Values> converted = with_masks_as_indices(facts, args)) return run(find_op(name), *converted);
+  if (std::optional<Values> converted = with_masks_as_indices(facts, args))
+    return run(find_op(name), *converted);
   require(name != "aten::_conj" && name != "aten::_neg_view",
           "lazily conjugated and negated tensors are not traced");
   return std::nullopt;
@@ -240,25 +252,32 @@ std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, cons
 c10::Scalar Recorder::element_of(const at::Tensor& given) {
   TraceTensor& tensor = traced(given);
   const TraceStorage& storage = *tensor.memory;
-  const bool is_argument = storage.input >= 0 && storage.version == 0 && storage.layout.numel() == 1 && tensor.is_cpu();
+  const bool is_argument =
+      storage.input >= 0 && storage.version == 0 && storage.layout.numel() == 1 && tensor.is_cpu();
   if (is_argument && context_.is_fixed(storage.input)) return context_.read_input(storage.input);
   require(assume_.same(tensor.layout.numel(), 1), "it takes a tensor of one element");
   Value* value = memory_.read(tensor);
   const DType dtype = value->type.dtype;
   const std::string device = value->type.device;
   if (is_float(dtype)) {
-    value = memory_.emit("aten::_to_copy", {memory_.emit("aten::view", {value, Sizes()}, device), DType::F64, {}, {}, {}, false, {}}, device);
+    value = memory_.emit(
+        "aten::_to_copy",
+        {memory_.emit("aten::view", {value, Sizes()}, device), DType::F64, {}, {}, {}, false, {}}, device);
     const auto fix = [this, input = is_argument ? storage.input : -1] {
       require(input >= 0, "it needs the value of a float that depends on data");
       return context_.read_input(input).toDouble();
     };
-    return c10::SymFloat(c10::SymNode(c10::make_intrusive<RealNode>([value](MemoryModel&) { return value; }, fix)));
+    return c10::SymFloat(
+        c10::SymNode(c10::make_intrusive<RealNode>([value](MemoryModel&) { return value; }, fix)));
   }
   require(!is_opaque(dtype), "an element of type ", dtype, " is not traced");
   const Expr symbol = assume_.new_late_size({lowest_integer(dtype), highest_integer(dtype)});
-  memory_.append({.op = "aten::_local_scalar_dense", .args = {value}, .ordered = true, .binds = {symbol.as_atom()->id}}, {});
+  memory_.append(
+      {.op = "aten::_local_scalar_dense", .args = {value}, .ordered = true, .binds = {symbol.as_atom()->id}},
+      {});
   if (dtype != DType::Bool) return to_symint(symbol, memory_.assumptions());
-  return c10::SymBool(c10::SymNode(c10::make_intrusive<ExprNode>(less(0, symbol), true, memory_.assumptions())));
+  return c10::SymBool(
+      c10::SymNode(c10::make_intrusive<ExprNode>(less(0, symbol), true, memory_.assumptions())));
 }
 
 /// A mask selects what its nonzero positions do. Each mask is counted once, so that all that it
@@ -266,9 +285,12 @@ c10::Scalar Recorder::element_of(const at::Tensor& given) {
 std::optional<Recorder::Values> Recorder::with_masks_as_indices(const OpFacts& facts, const Values& args) {
   const bool writes = facts.name == "aten::index_put" || facts.name == "aten::_index_put_impl";
   if (!writes && facts.name != "aten::index.Tensor") return std::nullopt;
-  const auto is_mask = [](const IValue& index) { return is_tensor(index) && index.toTensor().scalar_type() == at::kBool && index.toTensor().dim() > 0; };
+  const auto is_mask = [](const IValue& index) {
+    return is_tensor(index) && index.toTensor().scalar_type() == at::kBool && index.toTensor().dim() > 0;
+  };
   const c10::ArrayRef<IValue> given = args[1].toListRef();
-  const bool fills = writes && std::ranges::count_if(given, is_tensor) == 1 && traced(args[2].toTensor()).layout.numel() == 1;
+  const bool fills = writes && std::ranges::count_if(given, is_tensor) == 1 &&
+                     traced(args[2].toTensor()).layout.numel() == 1;
   if (fills || std::ranges::none_of(given, is_mask)) return std::nullopt;
   const Sizes& sizes = traced(args[0].toTensor()).layout.sizes;
   c10::List<std::optional<at::Tensor>> indices;
@@ -344,7 +366,8 @@ Recorder::Values Recorder::run_view(const c10::OperatorHandle& op, const Values&
   }
   Node node = node_for(op, args);
   const Expr origin = self.layout.offset - node.operand(0)->type.offset;
-  std::vector<TensorType> types = infer_types(node, self.value->type.device, memory_.graph().default_float, assume_);
+  std::vector<TensorType> types =
+      infer_types(node, self.value->type.device, memory_.graph().default_float, assume_);
   Values views;
   for (Value* view : memory_.append(std::move(node), std::move(types))->results) {
     views.emplace_back(
@@ -399,11 +422,13 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
     returned.resize(types->size() - targets.size(), TensorType());
   } else {
     types.emplace();
-    
-    if (!std::ranges::all_of(op.schema().returns(), is_written)) returned = context_.infer_elsewhere(op, args);
+
+    if (!std::ranges::all_of(op.schema().returns(), is_written))
+      returned = context_.infer_elsewhere(op, args);
     for (const Inferred& result : returned) {
       if (const auto* type = std::get_if<TensorType>(&result)) types->push_back(*type);
-      if (std::holds_alternative<std::monostate>(result)) types->push_back({{}, DType::U8, std::string(kOpaqueDevice)});
+      if (std::holds_alternative<std::monostate>(result))
+        types->push_back({{}, DType::U8, std::string(kOpaqueDevice)});
     }
     for (const TraceTensor* target : targets) {
       // The op works on copies, so it would not see that two of its arguments are one.
@@ -423,10 +448,11 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
   }
 
   for (int symbol = first_new; symbol < std::ssize(assume_.symbols()); ++symbol) {
-    if (std::ranges::count(assume_.late().rules, symbol, &SizeRule::symbol) == 0) node.binds.push_back(symbol);
+    if (std::ranges::count(assume_.late().rules, symbol, &SizeRule::symbol) == 0)
+      node.binds.push_back(symbol);
   }
-    node.ordered |= !node.binds.empty();
-    std::span<Value* const> values = memory_.append(std::move(node), *std::move(types))->results;
+  node.ordered |= !node.binds.empty();
+  std::span<Value* const> values = memory_.append(std::move(node), *std::move(types))->results;
   Values results;
   for (const Inferred& result : returned) {
     if (const auto* integer = std::get_if<c10::SymInt>(&result)) {
@@ -434,7 +460,9 @@ Recorder::Values Recorder::run_general(const c10::OperatorHandle& op, const Valu
       continue;
     }
     const bool is_masked = facts.mask_argument && !args[*facts.mask_argument].toBoolList()[results.size()];
-    results.emplace_back(is_masked || !std::holds_alternative<TensorType>(result) ? at::Tensor() : memory_.new_tensor(values[0]));
+    results.emplace_back(is_masked || !std::holds_alternative<TensorType>(result)
+                             ? at::Tensor()
+                             : memory_.new_tensor(values[0]));
     values = values.subspan(1);
     if (!facts.returns_view) continue;
     TraceStorage& alias = *TraceTensor::of(results.back().toTensor())->memory;

@@ -3,10 +3,10 @@
 
 #include <unordered_map>
 
+#include <map>
 #include "torch/trace/interception.h"
 #include "torch/trace/memory_model.h"
 #include "torch/trace/op_facts.h"
-#include <map>
 
 namespace firesteel {
 
@@ -23,7 +23,7 @@ class TraceContext {
   virtual std::optional<c10::IValue> symbolic_number(const at::Tensor& wrapped) = 0;
   /// For an op outside the table: each tensor or integer that it returns.
   virtual std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op,
-                                                                 c10::ArrayRef<c10::IValue> args) = 0;
+                                                c10::ArrayRef<c10::IValue> args) = 0;
   /// The value of a graph input's one element, under a guard.
   virtual c10::Scalar read_input(int input) = 0;
   /// Whether to compile for the value that the input has now.
@@ -33,7 +33,8 @@ class TraceContext {
 
 class Recorder final : public OpRecorder {
  public:
-  Recorder(MemoryModel& memory, TraceContext& context) : memory_(memory), assume_(*memory.assumptions()), context_(context) {}
+  Recorder(MemoryModel& memory, TraceContext& context)
+      : memory_(memory), assume_(*memory.assumptions()), context_(context) {}
 
   void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
   void use_seed(const at::Tensor& seed) override;
@@ -47,7 +48,7 @@ class Recorder final : public OpRecorder {
   using Values = std::vector<c10::IValue>;
 
   const OpFacts& facts_of(const c10::OperatorHandle& op);
-  
+
   Node node_for(const c10::OperatorHandle& op, const Values& args);
   std::string device_of(const OpFacts& facts, const Node& node) const;
   /// The types by our own rules, or nothing, with the reason left in the node.
@@ -65,7 +66,6 @@ class Recorder final : public OpRecorder {
   std::optional<Values> with_masks_as_indices(const OpFacts& facts, const Values& args);
   void resize(TraceTensor& tensor, Value* contents);
 
-  
   MemoryModel& memory_;
   Assumptions& assume_;
   TraceContext& context_;

@@ -20,7 +20,8 @@ struct Recording {
 
 std::vector<at::Tensor> Trace::real_inputs() const {
   std::vector<at::Tensor> inputs;
-  for (const int position : traced_.input_arguments) inputs.push_back(std::get<at::Tensor>(args_[position]).detach());
+  for (const int position : traced_.input_arguments)
+    inputs.push_back(std::get<at::Tensor>(args_[position]).detach());
   return inputs;
 }
 
@@ -38,7 +39,8 @@ std::vector<Value*> Trace::trace_into(Graph& graph, const Body& body) {
   for (Value* input : graph.inputs) inputs.push_back(memory_.new_tensor(input));
   std::vector<Value*> values;
   for (const at::Tensor& output : body(inputs)) values.push_back(value_of(output));
-  for (const at::Tensor& input : inputs) ensure(TraceTensor::of(input)->memory->version == 0, "it writes to an input of the graph");
+  for (const at::Tensor& input : inputs)
+    ensure(TraceTensor::of(input)->memory->version == 0, "it writes to an input of the graph");
   return values;
 }
 
@@ -47,7 +49,9 @@ Subgraph Trace::expand(const Node& call) {
     const c10::OperatorHandle op = find_op(call.op);
     torch::jit::Stack stack;
     auto next = tensors.begin();
-    for (const Attribute& arg : call.args) stack.push_back(to_ivalue(arg, op.schema().arguments()[stack.size()].type(), {}, [&] { return *next++; }));
+    for (const Attribute& arg : call.args)
+      stack.push_back(
+          to_ivalue(arg, op.schema().arguments()[stack.size()].type(), {}, [&] { return *next++; }));
     op.callBoxed(stack);
     return std::vector{stack[0].toTensor()};
   });

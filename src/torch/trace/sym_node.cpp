@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "support/errors.h"
-#include "torch/trace/real_node.h"
 #include "torch/trace/memory_model.h"
+#include "torch/trace/real_node.h"
 
 namespace firesteel {
 namespace {
@@ -42,8 +42,9 @@ c10::SymNode ExprNode::wrap_float(double value) { return c10::make_intrusive<Rea
 
 c10::SymNode ExprNode::sym_float() {
   if (expr_.is_constant()) return wrap_float(static_cast<double>(expr_.constant()));
-  return c10::make_intrusive<RealNode>([expr = expr_](MemoryModel& memory) { return memory.scalar(expr, DType::F64); },
-                                       [expr = expr_, assume = assume_] { return static_cast<double>(assume->specialize(expr)); });
+  return c10::make_intrusive<RealNode>(
+      [expr = expr_](MemoryModel& memory) { return memory.scalar(expr, DType::F64); },
+      [expr = expr_, assume = assume_] { return static_cast<double>(assume->specialize(expr)); });
 }
 
 c10::SymNode ExprNode::truediv(Other other) {

@@ -4,8 +4,8 @@
 #include <c10/core/SymInt.h>
 #include <c10/core/SymNodeImpl.h>
 
-#include "ir/layout.h"
 #include <c10/core/SymIntArrayRef.h>
+#include "ir/layout.h"
 
 namespace firesteel {
 
@@ -78,8 +78,12 @@ class ExprNode final : public c10::SymNodeImpl {
   bool bool_() override { return assume_->holds(expr_); }
   int64_t guard_int(const char* /*file*/, int64_t /*line*/) override { return int_(); }
   bool guard_bool(const char* /*file*/, int64_t /*line*/) override { return bool_(); }
-  bool guard_or_false(const char* /*file*/, int64_t /*line*/) override { return assume_->decide(expr_).value_or(false); }
-  bool guard_or_true(const char* /*file*/, int64_t /*line*/) override { return assume_->decide(expr_).value_or(true); }
+  bool guard_or_false(const char* /*file*/, int64_t /*line*/) override {
+    return assume_->decide(expr_).value_or(false);
+  }
+  bool guard_or_true(const char* /*file*/, int64_t /*line*/) override {
+    return assume_->decide(expr_).value_or(true);
+  }
   bool expect_true(const char* file, int64_t line) override;
   bool statically_known_true(const char* /*file*/, int64_t /*line*/) override { return expr_ == 1; }
 

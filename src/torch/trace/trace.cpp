@@ -20,16 +20,18 @@ const TraceTensor* trace_tensor_in(const Trace::Traced& traced) {
 
 }  // namespace
 
-Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps, std::vector<int> changing)
-: args_(std::move(args)),
-      caller_count_(args_.size()), changing_(std::move(changing)),
+Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std::vector<Overlap> overlaps,
+             std::vector<int> changing)
+    : args_(std::move(args)),
+      caller_count_(args_.size()),
+      changing_(std::move(changing)),
       traced_{Signature(args_, dynamism)},
       memory_(traced_.graph, traced_.assume),
       recorder_(memory_, *this),
       stand_ins_(args_.size()) {
   traced_.signature.overlaps = std::move(overlaps);
   intercept_new_ops();
-  
+
   traced_.graph.default_float = to_dtype(c10::get_default_dtype_as_scalartype());
 }
 
@@ -37,7 +39,7 @@ at::Tensor Trace::add_input(int position, const Layout& layout) {
   const auto& real = std::get<at::Tensor>(args_[position]);
   require(is_plain(real), "an input is a tensor subclass, or is not a plain dense tensor");
   require(real.is_cpu() || real.is_cuda(), "there is no code generator for the device ", real.device());
-  
+
   Value* input = traced_.graph.add_input(
       {{layout.sizes, layout.strides, 0}, to_dtype(real.scalar_type()), real.device().str()});
   input->type.is_aligned = is_aligned(real);
@@ -94,7 +96,7 @@ at::Tensor Trace::capture(const at::Tensor& real) {
     const auto* known = std::get_if<at::Tensor>(&args_[position]);
     if (known != nullptr && known->is_same(real)) return stand_ins_[position];
   }
-  
+
   args_.emplace_back(real);
   stand_ins_.emplace_back();
   traced_.captured.push_back(real);
@@ -141,7 +143,7 @@ std::vector<Overlap> Trace::overlaps_found() const {
 
 OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced> outputs) {
   using Source = OutputRecipe::Source;
-  
+
   const at::Tensor ours = TraceTensor::of(output) ? output : capture(output);
   TraceTensor& tensor = *TraceTensor::of(ours);
   for (int position = 0; position < std::ssize(traced_.outputs); ++position) {
@@ -157,8 +159,9 @@ OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced>
   // A view of an argument is taken again outside, where autograd would not know of a custom gradient.
   const bool has_own_gradient = output.grad_fn() && has_custom_history(output);
   if (storage.input >= 0 && !has_own_gradient)
-return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
-  require(!output.requires_grad() || output.grad_fn() || output.is_view(), "it makes a tensor that requires a gradient");
+    return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
+  require(!output.requires_grad() || output.grad_fn() || output.is_view(),
+          "it makes a tensor that requires a gradient");
 
   bool is_alone = true;
   for (const Traced& other : outputs) {
@@ -175,20 +178,28 @@ return {Source::Argument, traced_.input_arguments[storage.input], view, !output.
   // With nothing else to share memory with, only the output's own elements need to exist.
   if (has_own_gradient ? storage.input >= 0 || is_alone : is_alone && is_nested(tensor.layout, assume())) {
     const int result = static_cast<int>(results.size());
-    results.push_back({memory_.read(tensor), is_nested(tensor.layout, assume()) ? tensor.layout.strides : contiguous_strides(tensor.layout.sizes)});
+    results.push_back({memory_.read(tensor), is_nested(tensor.layout, assume())
+                                                 ? tensor.layout.strides
+                                                 : contiguous_strides(tensor.layout.sizes)});
     if (output.grad_fn()) differentiable_.push_back({{.result = result, .position = position}, output});
     return {Source::Result, result};
   }
   if (is_new) results.push_back({storage.contents, storage.layout.strides});
   if (output.grad_fn()) {
     const at::Tensor& base = output.is_view() ? at::Tensor(output._base()) : output;
-    const auto known = std::ranges::find(differentiable_, entry->second, [](const auto& each) { return each.first.result; });
-    require(!has_own_gradient || !output.is_view(), "a custom gradient belongs to a view that another output shares");
-    require(TraceTensor::of(base)->layout == storage.layout && (known == differentiable_.end() || known->second.is_same(base)),
+    const auto known =
+        std::ranges::find(differentiable_, entry->second, [](const auto& each) { return each.first.result; });
+    require(!has_own_gradient || !output.is_view(),
+            "a custom gradient belongs to a view that another output shares");
+    require(TraceTensor::of(base)->layout == storage.layout &&
+                (known == differentiable_.end() || known->second.is_same(base)),
             "outputs share memory in a way that autograd does not know of");
-    if (known == differentiable_.end()) differentiable_.push_back({{.result = entry->second, .position = position, .is_base = output.is_view()}, base});
+    if (known == differentiable_.end())
+      differentiable_.push_back(
+          {{.result = entry->second, .position = position, .is_base = output.is_view()}, base});
   }
-  return {Source::Result, entry->second, tensor.layout == storage.layout ? std::nullopt : std::optional(view), !output.grad_fn()};
+  return {Source::Result, entry->second, tensor.layout == storage.layout ? std::nullopt : std::optional(view),
+          !output.grad_fn()};
 }
 
 /// New contents that have a gradient become a result, which is copied in under autograd's eyes.
@@ -203,11 +214,15 @@ void Trace::add_writes() {
       write_backs.push_back({storage.contents, storage.layout.strides, graph.inputs[input]});
       continue;
     }
-    differentiable_.push_back({{.result = static_cast<int>(graph.outputs.size()), .position = position, .is_argument = true}, bases_[input]});
+    differentiable_.push_back(
+        {{.result = static_cast<int>(graph.outputs.size()), .position = position, .is_argument = true},
+         bases_[input]});
     graph.outputs.push_back({storage.contents, preserved_strides(storage.layout, assume())});
   }
   for (const Overlap& overlap : traced_.signature.overlaps) {
-    require(std::ranges::none_of(overlap.members, [&](int member) { return stand_ins_[member].requires_grad(); }) || !at::GradMode::is_enabled(),
+    require(std::ranges::none_of(overlap.members,
+                                 [&](int member) { return stand_ins_[member].requires_grad(); }) ||
+                !at::GradMode::is_enabled(),
             "it writes to inputs that share memory and need gradients");
   }
   graph.outputs.insert(graph.outputs.end(), write_backs.begin(), write_backs.end());

@@ -1,8 +1,8 @@
 // One run of Dynamo's graph on trace tensors, from its arguments to a finished graph.
 #pragma once
 
-#include "torch/trace/recorder.h"
 #include "torch/run/signature.h"
+#include "torch/trace/recorder.h"
 
 namespace firesteel {
 
@@ -46,8 +46,8 @@ struct TracedGraph {
   std::vector<int> input_arguments;
   Graph graph;
   SharedAssumptions assume = std::make_shared<Assumptions>(signature.symbols());
-  std::vector<OutputRecipe> outputs;  std::optional<Training> training;
-
+  std::vector<OutputRecipe> outputs;
+  std::optional<Training> training;
 };
 
 /// A subclass adds what needs Python.
@@ -73,11 +73,15 @@ class Trace : public TraceContext {
 
   at::Tensor capture(const at::Tensor& real) override;
   c10::Scalar element_of(const at::Tensor& tensor) { return recorder_.element_of(tensor); }
-  c10::SymInt new_late_size(int64_t least, int64_t most) { return to_symint(assume().new_late_size({least, most}), traced_.assume); }
+  c10::SymInt new_late_size(int64_t least, int64_t most) {
+    return to_symint(assume().new_late_size({least, most}), traced_.assume);
+  }
 
-  std::vector<at::Tensor> cond(const at::Tensor& predicate, const Body& if_true, const Body& if_false, const std::vector<at::Tensor>& operands);
+  std::vector<at::Tensor> cond(const at::Tensor& predicate, const Body& if_true, const Body& if_false,
+                               const std::vector<at::Tensor>& operands);
   /// The loop carries the first `carried` operands, and only reads the others.
-  std::vector<at::Tensor> while_loop(const Body& goes_on, const Body& body, const std::vector<at::Tensor>& operands, size_t carried);
+  std::vector<at::Tensor> while_loop(const Body& goes_on, const Body& body,
+                                     const std::vector<at::Tensor>& operands, size_t carried);
 
   // For passes, once the trace itself has ended.
   MemoryModel& memory() { return memory_; }
@@ -98,9 +102,10 @@ class Trace : public TraceContext {
   Assumptions& assume() const { return *traced_.assume; }
 
  private:
-  
   c10::Scalar read_input(int input) override;
-  bool is_fixed(int input) override { return std::ranges::count(changing_, traced_.input_arguments[input]) == 0; }
+  bool is_fixed(int input) override {
+    return std::ranges::count(changing_, traced_.input_arguments[input]) == 0;
+  }
 
   // In gradients.cpp.
   void track_gradient(int position);
@@ -127,7 +132,7 @@ class Trace : public TraceContext {
   std::vector<at::Tensor> stand_ins_;  // for each argument
   std::vector<at::Tensor> bases_;      // for each input of the graph
   std::unordered_map<const TraceStorage*, int> result_of_;
-  std::vector<Subgraph> subgraphs_;  // the recorder knows graphs and values by their addresses
+  std::vector<Subgraph> subgraphs_;                 // the recorder knows graphs and values by their addresses
   std::vector<std::pair<int, at::Tensor>> leaves_;  // that collect the gradients of arguments
   std::unordered_map<int, const void*> first_histories_;
   std::vector<std::pair<Differentiable, at::Tensor>> differentiable_;
