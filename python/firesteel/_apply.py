@@ -52,7 +52,9 @@ def read_yaml(path: Path) -> Any:
         if len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is longer than {MAX_FILE_BYTES} bytes")
         check_structure(data)
-        return yaml.safe_load(data)
+        if (config := yaml.safe_load(data)) is None:
+            raise ValueError("it is empty")
+        return config
     except (yaml.YAMLError, ValueError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
 

@@ -31,6 +31,7 @@ class Matcher {
     for (size_t k = 0; k < inputs.size(); ++k) state.values[pattern_.inputs[k]->id] = inputs[k];
     state.values[pattern_.outputs[0].value->id] = output;
     depth = 0;
+    found = nullptr;
     return extend(state, 0);
   }
 
@@ -67,7 +68,8 @@ class Matcher {
                                 std::span<Node* const> candidates) {
     const Node& node = *pattern_.nodes[position];
     for (Node* candidate : candidates) {
-      if (matched >= depth) std::tie(depth, wanted, found) = std::tuple(matched, &node, candidate);
+      if (matched > depth || (matched == depth && found == nullptr))
+        std::tie(depth, wanted, found) = std::tuple(matched, &node, candidate);
       if (candidate == nullptr || !editor_.is_alive(candidate) || candidate->op != node.op ||
           std::ranges::count(state.nodes, candidate) != 0)
         continue;

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from oracle import Checked
+from oracle import Checked, gradients
 
 LENGTHS = [1, 2, 3, 5, 8, 16, 17, 24, 33, 64, 100, 130, 256, 515, 1024, 2049]
 MOST_ELEMENTS = 200_000
@@ -71,13 +71,34 @@ def random_program(seed):
     return "\n    ".join(["def program(v0, v1, v2):", *lines, f"return v0 + 1, {results}"]), inputs
 
 
+def with_gradients(source, inputs):
+    """The program works on copies, since it may write to them."""
+    head, _, body = source.partition("\n")
+    leaves = [x.double().requires_grad_() for x in inputs]
+    return f"{head}\n    v0, v1, v2 = v0 * 1, v1 * 1, v2 * 1\n{body}", leaves
+
+
+def eager_refuses(program, inputs):
+    try:
+        gradients(program(*inputs), inputs)
+    except RuntimeError:  # it has overwritten what its backward needs
+        return True
+    return False
+
+
 def check_program(seed, device):
     source, inputs = random_program(seed)
+    trains = seed % 3 == 2
+    if trains:
+        source, inputs = with_gradients(source, inputs)
     namespace = {"torch": torch, "__name__": __name__}
     exec(source, namespace)
     torch.compiler.reset()
+    program = namespace["program"]
     try:
-        Checked(namespace["program"], device, tolerance=0, dynamic=seed % 4 == 0)(*inputs)
+        with torch.set_grad_enabled(trains):
+            if not (trains and eager_refuses(program, inputs)):
+                Checked(program, device, tolerance=1e-4 * trains, dynamic=seed % 4 == 0)(*inputs)
     except Exception as error:
         return (
             f"seed {seed}, {inputs[0].dtype}{[list(x.shape) for x in inputs]}: {str(error)[:300]}\n{source}"

@@ -75,6 +75,7 @@ def test_a_yaml_file_with_a_pass_that_takes_arguments(tmp_path, encoding):
         ("targets: {by_name: ['0.0', blocks.*]}", r"'blocks\.\*' matches no module"),
         ("targets: {by_name: [0.1]}", "Put it in quotes"),
         ("targets: {by_type: [torch.nn.Linnear]}", r"torch\.nn\.Linnear"),
+        ("# nothing", "it is empty"),
         ("target: {}", "'target'. The nearest is 'targets'"),
         ("options: {fullgraph: 'no'}", "'fullgraph' is true or false"),
         ("options: {cuda_graph: false}", "nearest is 'cuda_graphs'"),

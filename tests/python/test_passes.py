@@ -347,5 +347,6 @@ def test_a_cpp_pass_built_outside_the_tree(tmp_path):
 def test_the_diffusers_example():
     pytest.importorskip("diffusers")
     printed = output_of(sys.executable, EXAMPLES / "apply_to_diffusers.py")
-    assert "Graphs: 2." in printed
+    # The UNet, the first block, whose input has strides of its own, and the other three blocks.
+    assert "Graphs: 3." in printed
     assert all(name in printed for name in ("merge_linears", "divide_by_one", "timestep_flip"))

@@ -254,20 +254,34 @@ INLINE void scan_threads(T (&values)[kLanes], T (&carry)[kLanes], Combine combin
   }
 }
 
+/// The narrowest word that holds an element of this size, and that the GPU can swap.
+template <int kBytes>
+struct Swapped {
+  typedef u32 Word;
+};
+template <>
+struct Swapped<8> {
+  typedef u64 Word;
+};
+#if __CUDA_ARCH__ >= 700
+template <>
+struct Swapped<2> {
+  typedef u16 Word;
+};
+#endif
+
 /// For any type and any update, by swapping the word that holds the element.
 template <class T, class Update>
 INLINE void update_atomically(T* element, Update update) {
-  constexpr int kBytes = sizeof(T) == 8 ? 8 : 4;
-  const int shift = u64(element) % kBytes * 8;
+  typedef typename Swapped<sizeof(T)>::Word Word;
+  const int shift = u64(element) % sizeof(Word) * 8;
   const u64 mask = ~u64(0) >> (64 - 8 * sizeof(T)) << shift;
-  void* word = reinterpret_cast<char*>(element) - shift / 8;
+  Word* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(element) - shift / 8);
   for (u64 seen = 0;;) {
     const T updated = update(bits_as<T>(seen >> shift));
     u64 bits = 0;
     memcpy(&bits, &updated, sizeof(T));
-    const u64 wanted = (seen & ~mask) | bits << shift;
-    const u64 found = kBytes == 8 ? atomicCAS(static_cast<u64*>(word), seen, wanted)
-                                  : atomicCAS(static_cast<u32*>(word), u32(seen), u32(wanted));
+    const u64 found = atomicCAS(word, Word(seen), Word((seen & ~mask) | bits << shift));
     if (found == seen) return;
     seen = found;
   }

@@ -31,7 +31,7 @@ Types unique(Call& call, int flags, std::optional<int> dim_position) {
   // On the CPU that dimension ends up outermost, and nothing is left out.
   Dims order = order_with_last(static_cast<int>(sizes.size()), {dim});
   std::ranges::rotate(order, order.end() - 1);
-  const bool gives_all = has_dim && call.on_cpu();
+  const bool gives_all = has_dim && call.on_cpu() && (x.rank() > 1 || call.node().op == "aten::unique_dim");
   return {
       call.type_for(x.dtype, sizes, call.on_cpu() ? dense_strides(sizes, order) : contiguous_strides(sizes)),
       positions(call, !call.flag(flags) && !gives_all ? Sizes{0}

@@ -74,7 +74,8 @@ void Frame::adopt_all(const Step& step, std::vector<at::Tensor> returned) {
 
   TORCH_CHECK(returned.size() == call.results.size(), call.op, " returned ", returned.size(),
               " tensors, but its fake implementation ", call.results.size());
-  for (size_t k = 0; k < returned.size() && !call.binds.empty(); ++k) {
+  // The first result that has a late size has the last word on it.
+  for (size_t k = call.binds.empty() ? 0 : returned.size(); k-- > 0;) {
     const Sizes& expected = program().buffers[call.results[k]].type.sizes;
     for (int dim = 0; dim < std::min(std::ssize(expected), returned[k].dim()); ++dim) {
       const Atom* symbol = expected[dim].as_atom();
