@@ -158,7 +158,7 @@ TEST(Assumptions, ALateSizeIsCheckedOnceAndThenKnown) {
 }
 
 TEST(Assumptions, WhatFactsDecideHoldsForEveryValueThatPassesTheChecks) {
-  std::mt19937 random(7);
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   const auto pick = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
   int decided = 0;
   for (int round = 0; round < 3000; ++round) {

@@ -31,7 +31,7 @@ Tensor glu_gradient(Call& call) {
     index[dim] += by;
     return index;
   };
-  const Expr half = gradient.size(dim);
+  const Expr& half = gradient.size(dim);
   const Tensor gate = sigmoid(reindex(x, gradient.sizes(), shifted(gradient.sizes(), half)));
   const Tensor of_gate =
       gradient * reindex(x, gradient.sizes(), shifted(gradient.sizes(), 0)) * gate * (1 - gate);

@@ -213,8 +213,10 @@ bool SegmentGraphs::replay(Frame& frame) {
   const std::scoped_lock lock(mutex_);
   if (is_in_capture != 0 || has_failed_) return false;
   // Getting ready for a replay has a cost, which is wasted while addresses do not come round again.
-  if (misses_ >= kMostMisses && ++misses_ < kMostMisses + kRestingCalls) return false;
-  if (misses_ >= kMostMisses) misses_ = 0;
+  if (misses_ >= kMostMisses) {
+    misses_ = (misses_ + 1) % (kMostMisses + kRestingCalls);
+    return false;
+  }
 
   for (const Segment::Crossing& crossing : segment_.boundary) {
     if (crossing.is_created) frame.allocate(crossing.buffer);
