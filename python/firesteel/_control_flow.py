@@ -17,7 +17,8 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, torch.SymBool):
-        value = torch.sym_ite(value, 1, 0)
+        node = value.node
+        value = torch.SymInt(node.sym_ite(node.wrap_int(1), node.wrap_int(0)))
     return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
 
 

@@ -154,6 +154,13 @@ def test_cond(checked):
     one_program(run)
 
 
+def test_cond_on_a_size(checked):
+    run = checked(lambda x: torch.cond(x.shape[0] > 4, torch.sin, torch.cos, (x,)), dynamic=True)
+    for rows in (3, 9):
+        run(torch.randn(rows, 2))
+    one_program(run)
+
+
 def test_a_check_in_a_branch_that_is_not_taken_does_not_fail(checked):
     run = checked(lambda x, n: torch.cond(n < 4, lambda: x[n.item()] + 1, lambda: x[0] * 2))
     for n in (2, 9):
