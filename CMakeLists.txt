@@ -46,6 +46,12 @@ file(CONFIGURE OUTPUT generated/device_library_text.h @ONLY
      CONTENT "inline constexpr const char* kDeviceLibraryText = R\"cuda(@device_library_text@)cuda\";\n")
 target_include_directories(firesteel_core PRIVATE "${CMAKE_BINARY_DIR}/generated")
 
+file(GLOB_RECURSE own_files CONFIGURE_DEPENDS src/*.cpp src/*.h src/*.cuh python/*.py)
+add_custom_command(OUTPUT generated/build_identity.h DEPENDS ${own_files} VERBATIM
+  COMMAND "${CMAKE_COMMAND}" "-DSOURCES=${own_files}" "-DTOOLS=${llvm_version}" -DHEADER=generated/build_identity.h
+          -P "${CMAKE_SOURCE_DIR}/cmake/BuildIdentity.cmake")
+target_sources(firesteel_core PRIVATE generated/build_identity.h)
+
 function(add_microkernels isa)
   add_library(microkernels_${isa} OBJECT src/library/cpu/microkernels.cpp)
   target_include_directories(microkernels_${isa} PRIVATE src)

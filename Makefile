@@ -49,7 +49,7 @@ $(BUILD)/ready: .venv/ready
 .venv/ready: pyproject.toml | packages
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement pyproject.toml --extra dev
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement pyproject.toml --extra dev
 	touch $@
 
 packages:

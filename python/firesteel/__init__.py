@@ -6,6 +6,8 @@ require_built_torch()
 
 from firesteel._apply import apply
 from firesteel._backend import backend
+from firesteel._cache import CacheWarning
+from firesteel._compile import compile
 from firesteel._core import CompileError
 from firesteel._explain import Explanation, explain
 from firesteel._replace import replace
@@ -13,11 +15,13 @@ from firesteel._stats import stats
 from firesteel._tracing import UntracedGraphWarning
 
 __all__ = [
+    "CacheWarning",
     "CompileError",
     "Explanation",
     "UntracedGraphWarning",
     "apply",
     "backend",
+    "compile",
     "explain",
     "replace",
     "stats",

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from firesteel import _core
+from firesteel._cache_command import add_cache_command
 from firesteel._passes import NativePass, as_pass
 
 MAX_TEXT_BYTES = 256 << 20
@@ -31,6 +32,7 @@ def main() -> int:
     opt.set_defaults(run=optimize)
     cmake = commands.add_parser("cmake-dir", help="print the folder of the CMake package for C++ passes")
     cmake.set_defaults(run=lambda _: f"{Path(_core.__file__).with_name('cmake')}\n")
+    add_cache_command(commands)
     options = parser.parse_args()
     try:
         sys.stdout.write(options.run(options))

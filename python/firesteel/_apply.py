@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from firesteel._backend import backend
+from firesteel._compile import compile
 from firesteel._names import require_known
 from firesteel._options import parse_options
 from firesteel._passes import as_pass, imported
@@ -120,5 +120,5 @@ def apply(model: nn.Module, config: Mapping[str, Any] | str | os.PathLike[str]) 
         call = (
             torch._dynamo.external_utils.wrap_inline(module._call_impl) if is_builtin else module._call_impl
         )
-        module._compiled_call_impl = torch.compile(call, backend=backend, options=options, **settings)
+        module._compiled_call_impl = compile(call, options=options, **settings)
     return list(chosen)

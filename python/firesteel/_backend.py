@@ -1,12 +1,35 @@
 """The function that Dynamo calls with each graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch._dynamo.aot_compile_types import SerializableCallable
 from torch.fx import GraphModule
 
+from firesteel import _core
 from firesteel._options import parse_options
-from firesteel._tracing import compile_graph
+from firesteel._tracing import VariantBuilder
+from firesteel._warm.graphs import save_graph
+from firesteel._warm.pickling import pickled
+
+
+@SerializableCallable.register
+class CompiledGraph(_core.CompiledGraph):
+    """What is serialised is Dynamo's graph. Its kernels come from the cache, for the machine at hand."""
+
+    def __init__(self, graph: GraphModule, mode: str | None, options: Mapping[str, object]) -> None:
+        super().__init__(VariantBuilder(graph, parse_options(mode, options)), graph)
+        self.graph, self.mode, self.options = graph, mode, options
+
+    @classmethod
+    def serialize_compile_artifacts(cls, compiled: "CompiledGraph") -> bytes:
+        return pickled((save_graph(compiled.graph), compiled.mode, compiled.options))
+
+    @classmethod
+    def deserialize_compile_artifacts(cls, data: bytes) -> "CompiledGraph":
+        graph, mode, options = pickle.loads(data)
+        return cls(graph.restored(), mode, options)
 
 
 def backend(
@@ -16,6 +39,6 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
     name: str | None = None,
-) -> Callable[..., Any]:
+) -> CompiledGraph:
     """Compiles `graph` when it is first called, and again for a call that breaks an assumption."""
-    return compile_graph(graph, parse_options(mode, options or {}))
+    return CompiledGraph(graph, mode, options or {})

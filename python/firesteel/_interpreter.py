@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from firesteel import _control_flow, _core
+from firesteel._splitting import must_stay_whole
 
 FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*\n(?: {4}(.*))?', re.MULTILINE)
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -28,8 +29,9 @@ def user_line(stack_trace: str) -> _core.SourceLine | None:
 
 
 class Interpreter:
-    def __init__(self, trace: _core.Trace) -> None:
-        self.trace = trace
+    def __init__(self, trace: _core.Trace, splitting_ops: Sequence[str] = ()) -> None:
+        self.trace, self.splitting_ops = trace, splitting_ops
+        trace.split_at(splitting_ops)
         self.node: Node | None = None
         self.checkpoints = 0
         self.values: dict[Node, Any] = {}
@@ -58,6 +60,9 @@ class Interpreter:
             return args[0].__float_pow__(
                 torch.sym_float(args[1])
             )  # `**` would ask for its sign, and so fix it
+        if self.splitting_ops and must_stay_whole(node, args, kwargs, self.splitting_ops):
+            with torch._C._AutoDispatchBelowAutograd():
+                return (getattr(torch.Tensor, target) if isinstance(target, str) else target)(*args, **kwargs)
         if not isinstance(target, str):
             return target(*args, **kwargs)
         if node.op == "call_method":

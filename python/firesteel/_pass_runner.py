@@ -1,17 +1,18 @@
 """Runs the passes of one compilation: times, dumps and checks each, and names the one at fault."""
 
 import contextlib
-import tempfile
+
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from firesteel import _core
+from firesteel._dump import Dump
 from firesteel._fx_interchange import run_on_fx
 from firesteel._options import Options
 from firesteel._passes import FxPass, NativePass, Pass, name_of
@@ -44,31 +45,21 @@ def made_up(described: Any) -> Tensor:
 
 
 class PassRunner:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, folder: Dump | None) -> None:
         self.options = options
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.matches: Counter[str] = Counter()
         self.near_misses: dict[str, list[str]] = {}
         self.real_inputs: list[Tensor] = []
-        self.wants_text = options.dump_dir is not None
-        self.folder: Path | None = None
-        self.dumps, self.last_dump = 0, ""
+        self.folder, self.wants_text = folder, folder is not None
         self.stage = "pre_grad"
 
     def passes_at(self, stage: str) -> list[Pass]:
         return list(self.options.passes.get(stage, ()))
 
     def dump(self, name: str, text: str) -> None:
-        if self.options.dump_dir is None or text == self.last_dump:
-            return
-        if self.folder is None:
-            Path(self.options.dump_dir).mkdir(parents=True, exist_ok=True)
-            self.folder = Path(
-                tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.options.dump_dir)
-            )
-        plain = "".join(letter if letter.isalnum() else "_" for letter in name)[:80]
-        (self.folder / f"{self.dumps:03}-{self.stage}-{plain}.txt").write_text(text, encoding="utf-8")
-        self.dumps, self.last_dump = self.dumps + 1, text
+        if self.folder is not None:
+            self.folder.add(self.stage, name, text)
 
     @contextlib.contextmanager
     def running(self, each: Pass, evaluate: Callable[[], Sequence[Any]]) -> Iterator[None]:

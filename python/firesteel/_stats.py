@@ -15,6 +15,7 @@ class Stats(TypedDict):
     graphs: int
     kernels_compiled: int
     kernels_loaded: int
+    frames_restored: int
     compile_seconds: float
     fallbacks: dict[str, int]
     untraced_graphs: int
@@ -24,7 +25,7 @@ class Stats(TypedDict):
 @dataclass(frozen=True)
 class Step:
     kind: str
-    """One of "kernel", "contraction", "library" and "fallback"."""
+    """One of "kernel", "contraction", "library", "fallback" and "split"."""
     name: str
     detail: str
     """The loops of generated code, or why an op is a fallback."""
@@ -43,6 +44,8 @@ class Compilation:
     near_misses: dict[str, list[str]] = field(default_factory=dict)
     why_fixed: str | None = None
     """Why the program serves only the sizes of one call, although Dynamo left them open."""
+    kernels_compiled: int = 0
+    kernels_loaded: int = 0
 
 
 _lock = threading.Lock()
@@ -50,6 +53,7 @@ _totals = Stats(
     graphs=0,
     kernels_compiled=0,
     kernels_loaded=0,
+    frames_restored=0,
     compile_seconds=0.0,
     fallbacks={},
     untraced_graphs=0,
@@ -75,36 +79,25 @@ def recording() -> Iterator[list[Compilation]]:
         _listener.reset(token)
 
 
-def record_program(
-    variant: _core.Variant,
-    seconds: dict[str, float],
-    matches: dict[str, int],
-    near_misses: dict[str, list[str]],
-    why_fixed: str | None,
-) -> None:
-    steps = [Step(*step) for step in variant.steps()]
-    steps += [Step(*step, is_backward=True) for step in variant.backward_steps()]
-    for stage, taken in variant.times().items():
-        seconds[stage] = seconds.get(stage, 0) + taken
-    _record(
-        Compilation(
-            seconds, steps, variant, matches=dict(matches), near_misses=near_misses, why_fixed=why_fixed
-        )
-    )
+def steps_of(variant: _core.Variant) -> list[Step]:
+    backward = [Step(*step, is_backward=True) for step in variant.backward_steps()]
+    return [*(Step(*step) for step in variant.steps()), *backward]
 
 
-def record_untraced(why: str, seconds: dict[str, float]) -> None:
-    _record(Compilation(seconds, untraced=why))
+def record_restored_frame() -> None:
+    with _lock:
+        _totals["frames_restored"] += 1
 
 
-def _record(compilation: Compilation) -> None:
+def record(compilation: Compilation) -> None:
     with _lock:
         _totals["compile_seconds"] += sum(compilation.seconds.values())
+        _totals["kernels_compiled"] += compilation.kernels_compiled
+        _totals["kernels_loaded"] += compilation.kernels_loaded
         if compilation.variant is None:
             _totals["untraced_graphs"] += 1
         else:
-            _totals["graphs"] += 1
-            _totals["kernels_compiled"] += compilation.variant.kernels_compiled()
+            _totals["graphs"] += compilation.variant.program_count()
         for name, count in compilation.matches.items():
             _totals["matches"][name] = _totals["matches"].get(name, 0) + count
         for step in compilation.steps:

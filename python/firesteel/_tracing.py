@@ -1,6 +1,8 @@
 """Builds a variant of a Dynamo graph for the arguments of one call."""
 
 import contextlib
+import dataclasses
+
 import functools
 import time
 import warnings
@@ -10,9 +12,15 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
 
 from firesteel import _core, _cuda, _stats
+from firesteel._cache import opened_store
+from firesteel._dump import Dump
+from firesteel._dynamism import Dynamism, dynamism_of
+from firesteel._log import log
+from firesteel._progress import progress_shown
+from firesteel._splitting import require_ops
 from firesteel._fake import FakeInference
 from firesteel._interpreter import Interpreter
 from firesteel._options import Options
@@ -20,28 +28,13 @@ from firesteel._pass_runner import PassRunner
 from firesteel._pre_grad import run_pre_grad
 from firesteel._second_order import Rerun
 
-Dynamism = list[tuple[str, int, bool] | None]
+
 Completion = Callable[[Sequence[Any]], Sequence[Any]]
 TRACED_TYPES = (torch.Tensor, torch.SymInt, torch.SymBool)
 
 
 class UntracedGraphWarning(UserWarning):
     """A graph could not be traced, and runs op by op as Dynamo captured it."""
-
-
-def dynamism_of(example: object) -> Dynamism:
-    """Names each size and stride of a tensor, or an integer, that Dynamo left symbolic."""
-
-    def name(size: object) -> tuple[str, int, bool] | None:
-        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-            return None
-        known = size.node.shape_env and size.node.shape_env.var_to_range.get(size.node.expr)
-        least = int(max(known.lower, -(2**62))) if known else -(2**62)
-        return str(size.node.expr), least, bool(free_unbacked_symbols(size.node.expr))
-
-    if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-        return [name(size) for size in (*example.shape, *example.stride())]
-    return [name(example)]
 
 
 def ambient_state() -> tuple[object, ...]:
@@ -103,9 +96,10 @@ def trace_graph(
     dynamism: list[Dynamism],
     changing: list[int],
     overlaps: list[_core.Overlap],
+    splitting_ops: Sequence[str],
 ) -> Attempt:
     trace = _core.Trace(args, dynamism, overlaps, changing, FakeInference())
-    interpreter = Interpreter(trace)
+    interpreter = Interpreter(trace, splitting_ops)
     grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
     try:
         inputs = trace.inputs()
@@ -115,7 +109,7 @@ def trace_graph(
                 return Attempt(interpreter, problem="it leaves autocast or determinism switched")
             new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
         if (found := trace.overlaps_found()) != overlaps:
-            return trace_graph(graph, args, [], changing, found)
+            return trace_graph(graph, args, [], changing, found, splitting_ops)
         with autograd_on_this_thread():
             trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
     except Exception as error:  # if the program itself is at fault, running it raises that again
@@ -127,46 +121,82 @@ class VariantBuilder:
     def __init__(self, graph: GraphModule, options: Options) -> None:
         self.graph = graph
         self.options = options
+        require_ops(options.splitting_ops)
         placeholders = graph.graph.find_nodes(op="placeholder")
-        self.dynamism = [dynamism_of(node.meta.get("example_value")) for node in placeholders]
+        self.dynamism = [dynamism_of(node) for node in placeholders]
         self.has_warned = False
         self.first_floats: dict[int, float] = {}
         self.changing_floats: set[int] = set()
 
     def __call__(self, args: tuple[Any, ...]) -> tuple[_core.Variant, Callable[..., Any] | None]:
         """Gives a variant, and what completes its outputs, or runs in its place if it is untraced."""
-        changing, runner = self.changing_elements(args), PassRunner(self.options)
+        dump = Dump(self.options.dump_dir) if self.options.dump_dir else None
+        compilation = None
+        try:
+            if dump:
+                dump.add_bytecode()
+            compilation, *result = self.build(args, PassRunner(self.options, dump))
+        finally:
+            if dump:
+                dump.finish(compilation)
+        _stats.record(compilation)
+        if compilation.untraced:
+            self.warn(compilation.untraced)
+        return result[0], result[1]
+
+    def build(self, args: tuple[Any, ...], runner: PassRunner) -> tuple[_stats.Compilation, Any, Any]:
+        changing, splitting_ops = self.changing_elements(args), self.options.splitting_ops
 
         def survey(graph: GraphModule) -> Interpreter | None:
             with torch.no_grad():
-                attempt = trace_graph(graph, args, self.dynamism, changing, [])
+                attempt = trace_graph(graph, args, self.dynamism, changing, [], splitting_ops)
             return None if attempt.problem else attempt.interpreter
 
         graph = run_pre_grad(self.graph, args, runner, survey)
         began = time.perf_counter()
-        attempt = trace_graph(graph, args, self.dynamism, changing, [])
+        attempt = trace_graph(graph, args, self.dynamism, changing, [], splitting_ops)
         if attempt.problem and (changing or any(map(any, self.dynamism))):
             # Some code takes only concrete numbers. If that is not the trouble, keep the wider signature.
-            concrete = trace_graph(graph, args, [], [], [])
+            concrete = trace_graph(graph, args, [], [], [], splitting_ops)
             concrete.why_fixed = attempt.problem
             attempt = attempt if concrete.problem else concrete
-        trace, seconds = attempt.interpreter.trace, {"trace": time.perf_counter() - began}
+        trace = attempt.interpreter.trace
+        runner.seconds["trace"] += time.perf_counter() - began
         if attempt.problem:
-            _stats.record_untraced(attempt.problem, seconds)
-            self.warn(attempt.problem)
-            return trace.untraced(), graph
+            return _stats.Compilation(dict(runner.seconds), untraced=attempt.problem), trace.untraced(), graph
 
-        if self.options.check_passes:
-            runner.real_inputs = trace.real_inputs()
-        uses_graphs = self.options.cuda_graphs and _cuda.allocator_suits_graphs()
-        variant = trace.compile(_core.Settings(uses_graphs, list(self.options.disabled_passes)), runner)
+        variant, settings = self.compile(trace, runner)
         if training := variant.training():
-            plain = Options(cuda_graphs=self.options.cuda_graphs)
+            plain = dataclasses.replace(self.options, passes={}, check_passes=False, compile_sizes=())
             variant.set_rerun(Rerun(graph, args, training, functools.partial(compile_graph, options=plain)))
-        _stats.record_program(
-            variant, seconds | runner.seconds, +runner.matches, runner.near_misses, attempt.why_fixed
+        for stage, taken in variant.times().items():
+            runner.seconds[stage] += taken
+        compilation = _stats.Compilation(
+            dict(runner.seconds),
+            _stats.steps_of(variant),
+            variant,
+            matches=dict(+runner.matches),
+            near_misses=runner.near_misses,
+            why_fixed=attempt.why_fixed,
+            kernels_compiled=settings.kernels_compiled,
+            kernels_loaded=settings.kernels_loaded,
         )
-        return variant, attempt.completion
+        return compilation, variant, attempt.completion
+
+    def compile(self, trace: _core.Trace, runner: PassRunner) -> tuple[_core.Variant, _core.Settings]:
+        options = self.options
+        if options.check_passes:
+            runner.real_inputs = trace.real_inputs()
+        uses_graphs = options.cuda_graphs and _cuda.allocator_suits_graphs()
+        with opened_store(options) as store:
+            settings = _core.Settings(uses_graphs, options.disabled_passes, options.compile_sizes, store)
+            with progress_shown(settings, len(options.compile_sizes)):
+                variant = trace.compile(settings, runner)
+        for problem in (skipped := variant.skipped_sizes()):
+            log.info("no program for the size %s", problem)
+        if len(skipped) > 0 and variant.program_count() == 1:
+            warnings.warn(f"Firesteel built none of compile_sizes for a graph. For {skipped[-1]}.", stacklevel=1)
+        return variant, settings
 
     def changing_elements(self, args: tuple[Any, ...]) -> list[int]:
         """Dynamo passes floats as tensors, most of which never change. Each is a constant until it does."""

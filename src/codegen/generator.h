@@ -5,6 +5,8 @@
 #include <span>
 
 #include "schedule/loop_ir.h"
+#include "cache/store.h"
+#include <atomic>
 
 namespace firesteel {
 
@@ -39,13 +41,16 @@ class Generator {
   virtual std::string listing(const NamedKernel& kernel) const = 0;
 };
 
-struct CompiledKernels {
-  std::vector<std::shared_ptr<const LoadedKernel>> kernels;
-  int64_t newly_compiled = 0;
+/// Counts one compilation's work. Any thread may read it meanwhile.
+struct Progress {
+  std::atomic<int64_t> kernels_compiled;
+  std::atomic<int64_t> kernels_loaded;
+  std::atomic<int64_t> sizes_done;
 };
 
-/// Compiles, on up to `threads` threads, those kernels that no live program has compiled yet.
-CompiledKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,
-                                int64_t threads);
+/// Compiles, on up to `threads` threads, those kernels that no live program has, nor `store` if there is one.
+std::vector<std::shared_ptr<const LoadedKernel>> compile_kernels(const Generator& generator,
+                                                                 const std::vector<NamedKernel>& kernels, int64_t threads,
+                                                                 cache::Store* store, Progress& progress);
 
 }  // namespace firesteel

@@ -113,6 +113,9 @@ inline constexpr std::string_view kBranchOp = "flow::cond";
 /// (condition graph, body graph, operands). The results are the first operands, as the body last left them.
 inline constexpr std::string_view kLoopOp = "flow::while";
 
+/// The fallback reason of an op that the user wants run as it is, outside CUDA graphs.
+inline constexpr std::string_view kSplittingOp = "it is one of splitting_ops";
+
 /// A new tensor with exactly these strides, or the new contents of an input.
 struct Output {
   Value* value;

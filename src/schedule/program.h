@@ -76,8 +76,9 @@ struct Step {
   std::vector<SizeRule> rules_after;
 };
 
-/// For reports and profiles.
 std::string name_of(const Step& step);
+/// The name, with the first few ops that are fused into it.
+std::string label_of(const Step& step);
 /// The buffers that it reads or writes, each once.
 std::vector<int> buffers_of(const Step& step);
 
@@ -109,5 +110,8 @@ struct Program {
 
 /// Takes a graph of primitives, as the passes leave it.
 Program schedule(const Graph& graph, const Capabilities& capabilities);
+
+/// For people to read.
+std::ostream& operator<<(std::ostream& out, const Program& program);
 
 }  // namespace firesteel

@@ -27,8 +27,9 @@ constexpr std::string_view kExp =
 
 TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
   const Program program = scheduled(kExp);
-  const CompiledKernels code = compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 1);
-  const auto& kernel = dynamic_cast<const CompiledKernel&>(*code.kernels[0]);
+  Progress progress;
+ const auto code = compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 1, nullptr, progress);
+  const auto& kernel = dynamic_cast<const CompiledKernel&>(*code[0]);
   for (int64_t length = 2; length < 40; ++length) {
     std::vector<float> x(length);
     std::iota(x.begin(), x.end(), -9.0F);
@@ -43,11 +44,13 @@ TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
 
 TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
   const Program program = scheduled(kExp);
-  const auto compile = [&] { return compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 2); };
-  EXPECT_EQ(compile().newly_compiled, 1);
-  const CompiledKernels kept = compile();
-  EXPECT_EQ(kept.newly_compiled, 1);
-  EXPECT_EQ(compile().newly_compiled, 0);
+  Progress progress;
+  const auto compile = [&] { return compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 2, nullptr, progress); };
+  compile();
+  const auto kept = compile();
+  EXPECT_EQ(progress.kernels_compiled, 2);
+  EXPECT_EQ(compile(), kept);
+  EXPECT_EQ(progress.kernels_compiled, 2);
 }
 
 #if defined(__x86_64__)

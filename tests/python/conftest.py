@@ -5,6 +5,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("oracle")
+os.environ["FIRESTEEL_DISABLE_CACHE"] = "1"  # tests of the cache bring their own folder
 
 
 from firesteel import _core

@@ -43,7 +43,7 @@ class CompiledGraph {
                             "Firesteel compiled a graph for other arguments than it was given");
     }
     const Entry entry = entries_.front();
-    if (entry.variant->executable() == nullptr) return entry.complete(*objects);
+    if (entry.variant->codes().empty()) return entry.complete(*objects);
 
     std::vector<Variant::Returned> returned;
     {
@@ -75,14 +75,18 @@ class CompiledGraph {
   std::vector<Entry> entries_;  // the last used first
 };
 
-int64_t total(const Variant& variant, int64_t (Executable::*count)() const) {
-  return (variant.executable()->*count)() +
-         (variant.backward() ? (variant.backward()->executable().*count)() : 0);
+std::vector<const Executable*> executables_of(const Variant& variant) {
+  std::vector<const Executable*> all;
+  for (const Code& code : variant.codes()) {
+    all.push_back(code.executable.get());
+    if (code.backward) all.push_back(&code.backward->executable());
+  }
+  return all;
 }
 
 void set_rerun(const Variant& variant,
                const std::function<py::object(py::list, py::object, py::object)>& rerun) {
-  variant.backward()->rerun = [rerun](const std::vector<Argument>& args, const auto& seeds,
+  const Backward::Rerun converted = [rerun](const std::vector<Argument>& args, const auto& seeds,
                                       const auto& tangents) {
     const py::gil_scoped_acquire gil;
     py::list objects;
@@ -91,6 +95,7 @@ void set_rerun(const Variant& variant,
     return rerun(objects, py::cast(seeds), py::cast(tangents))
         .template cast<std::vector<std::optional<at::Tensor>>>();
   };
+  for (const Code& code : variant.codes()) code.backward->rerun = converted;
 }
 
 /// (kind, name, detail, [(op, source line or None)]) for each step.
@@ -109,7 +114,8 @@ py::list describe_steps(const Program& program) {
       add("contraction", program.kernel_texts[contraction->epilogue.kernel]);
     } else {
       const auto& call = std::get<DispatcherCall>(step.action);
-      add(call.fallback_reason.empty() ? "library" : "fallback", call.fallback_reason);
+      const bool is_split = call.fallback_reason == kSplittingOp;
+      add(call.fallback_reason.empty() ? "library" : is_split ? "split" : "fallback", is_split ? "" : call.fallback_reason);
       for (const auto& body : call.bodies) steps += describe_steps(*body);
     }
   }
@@ -150,20 +156,31 @@ void bind_compiled_graph(py::module_& module) {
       .def_readonly("written_arguments", &Training::written_arguments)
       .def_readonly("reads_what_it_overwrites", &Training::reads_what_it_overwrites);
   py::class_<Variant, std::shared_ptr<Variant>>(module, "Variant")
-      .def("steps", [](const Variant& self) { return describe_steps(self.executable()->program()); })
+      .def("steps", [](const Variant& self) { return describe_steps(self.codes()[0].executable->program()); })
       .def("backward_steps",
            [](const Variant& self) {
-             return self.backward() ? describe_steps(self.backward()->executable().program()) : py::list();
+             const auto& backward = self.codes()[0].backward;
+             return backward ? describe_steps(backward->executable().program()) : py::list();
            })
-      .def("kernels_compiled", [](const Variant& self) { return total(self, &Executable::kernels_compiled); })
-      .def("cuda_graphs", [](const Variant& self) { return total(self, &Executable::cuda_graphs); })
+      .def("program_count", [](const Variant& self) { return self.codes().size(); })
+      .def("skipped_sizes", &Variant::skipped_sizes)
+      .def("cuda_graphs", [](const Variant& self) {
+             int64_t count = 0;
+             for (const Executable* each : executables_of(self)) count += each->cuda_graphs();
+             return count;
+           })
+      .def("program_text", [](const Variant& self) {
+             std::string text;
+             for (const Executable* each : executables_of(self)) text += concat(each->program(), '\n');
+             return text;
+           })
       .def("listings",
            [](const Variant& self) {
-             py::list listings = py::cast(self.executable()->listings());
-             if (self.backward()) listings += py::cast(self.backward()->executable().listings());
+             py::list listings;
+             for (const Executable* each : executables_of(self)) listings += py::cast(each->listings());
              return listings;
            })
-      .def("guards",
+.def("guards",
            [](const Variant& self) {
              std::vector<std::string> texts;
              for (const Expr& guard : self.guards()) texts.push_back(concat(guard));
@@ -171,7 +188,8 @@ void bind_compiled_graph(py::module_& module) {
            })
       .def("training",
            [](const Variant& self) {
-             return self.backward() ? std::optional(self.backward()->training()) : std::nullopt;
+             const auto& backward = self.codes()[0].backward;
+return backward ? std::optional(backward->training()) : std::nullopt;
            })
       .def("set_rerun", &set_rerun)
       .def("times", [](const Variant& self) {

@@ -8,4 +8,6 @@ PYBIND11_MODULE(_core, module) {
   firesteel::bind_compiled_graph(module);
   firesteel::bind_cuda(module);
   firesteel::bind_passes(module);
+  firesteel::bind_cache(module);
+  firesteel::bind_frame_guard(module);
 }

@@ -17,5 +17,7 @@ void bind_sizes(py::module_& module);
 void bind_compiled_graph(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_passes(py::module_& module);
+void bind_cache(py::module_& module);
+void bind_frame_guard(py::module_& module);
 
 }  // namespace firesteel

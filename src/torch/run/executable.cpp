@@ -18,14 +18,14 @@ std::unique_ptr<Generator> generator_for(c10::Device device, Target target) {
   return std::make_unique<cuda::Compiler>(std::max<int>(device.index(), 0));
 }
 
+}  // namespace
+
 /// NVRTC is slow enough to deserve every core, whatever PyTorch's own threads are set to.
 int64_t compile_threads(Target target) {
   constexpr int64_t kMost = 16;
   return target == Target::Cpu ? host_machine().threads.size()
                                : std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMost);
 }
-
-}  // namespace
 
 Executable::Executable(Program program, const Settings& settings) : program_(std::move(program)) {
   for (const Buffer& buffer : program_.buffers) devices_.emplace_back(buffer.type.device);
@@ -34,22 +34,20 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
     Prepared& prepared = prepared_.emplace_back(Prepared{c10::Device(step.device)});
     if (call == nullptr) continue;
     if (call->bodies.empty()) prepared.op = find_op(call->op);
-    for (const auto& body : call->bodies)
-      kernels_compiled_ +=
-          prepared.bodies.emplace_back(std::make_shared<Executable>(*body, settings))->kernels_compiled();
-  }
+    for (const auto& body : call->bodies) prepared.bodies.push_back(std::make_shared<Executable>(*body, settings));
+}
   for (const auto& [device, used] : kernel_uses()) {
     std::vector<NamedKernel> kernels;
     for (const int kernel : used) kernels.push_back(named(program_.kernels[kernel]));
     const c10::DeviceGuard on_device(device);
     const Target target = kernels[0].kernel->target;
-    const CompiledKernels compiled =
-        compile_kernels(*generator_for(device, target), kernels, compile_threads(target));
-    kernels_compiled_ += compiled.newly_compiled;
-    kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
+    const auto loaded = compile_kernels(*generator_for(device, target), kernels,
+                                        ceil_div(compile_threads(target), settings.programs_at_once),
+                                        settings.store.get(), *settings.progress);
+kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
     auto& table = kernels_[device.index() + 1];
     table.resize(program_.kernels.size());
-    for (size_t k = 0; k < used.size(); ++k) table[used[k]] = compiled.kernels[k];
+    for (size_t k = 0; k < used.size(); ++k) table[used[k]] = loaded[k];
   }
   for (const Segment& segment : program_.segments) {
     if (settings.cuda_graphs)

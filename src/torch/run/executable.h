@@ -14,7 +14,15 @@ class SegmentGraphs;
 struct Settings {
   bool cuda_graphs = true;
   std::vector<std::string> disabled_passes;
+  /// Each has a value for each dynamic size, and gets a program of its own.
+  std::vector<std::vector<int64_t>> compile_sizes;
+  std::shared_ptr<cache::Store> store;
+  std::shared_ptr<Progress> progress = std::make_shared<Progress>();
+  int64_t programs_at_once = 1;  // that share the cores as they compile
 };
+
+/// How many threads compile for `target`.
+int64_t compile_threads(Target target);
 
 class Executable {
  public:
@@ -41,7 +49,7 @@ class Executable {
     return *kernels_[device.index() + 1][launch.kernel];
   }
 
-  int64_t kernels_compiled() const { return kernels_compiled_; }
+  
   int64_t cuda_graphs() const;
   /// The generated code of each kernel.
   std::vector<std::string> listings() const;
@@ -55,7 +63,7 @@ class Executable {
   std::vector<Prepared> prepared_;
   std::vector<c10::Device> devices_;
   std::vector<std::vector<std::shared_ptr<const LoadedKernel>>> kernels_;  // for the CPU, then for each GPU
-  int64_t kernels_compiled_ = 0;
+  
   std::vector<std::unique_ptr<SegmentGraphs>> segments_;
 };
 

@@ -36,7 +36,7 @@ void Frame::run(size_t begin, size_t end) {
     const Executable::Prepared& prepared = executable_.prepared(position);
     std::optional<at::RecordFunction> profiled;
     if (is_profiled && profiled.emplace(at::RecordScope::FUNCTION).isActive())
-      profiled->before("firesteel " + name_of(step));
+      profiled->before("firesteel " + label_of(step));
     if (!prepared.device.is_cpu() && on_device.current_device() != prepared.device) {
       on_device.reset_device(prepared.device);
       cuda::ensure_context(prepared.device.index());

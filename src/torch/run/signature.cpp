@@ -163,6 +163,34 @@ Layout Signature::symbolic_layout(const at::Tensor& tensor, const Dynamism& dyna
   return layout;
 }
 
+Sizes Signature::dynamic_sizes() const {
+  Sizes found = symbols_;
+  std::erase_if(found, [&](const Expr& symbol) {
+    return std::ranges::none_of(parameters_, [&](const Parameter& parameter) {
+      return parameter.layout.offset == symbol || std::ranges::count(parameter.layout.sizes, symbol) != 0;
+    });
+  });
+  return found;
+}
+
+FixedSizes Signature::fixed_to(std::span<const int64_t> values) const {
+  const Sizes dynamic = dynamic_sizes();
+  std::vector<int64_t> traced;
+  FixedSizes fixed;
+  for (const Expr& symbol : dynamic) {
+    const int id = symbol.as_atom()->id;
+    const size_t place = values.size() < dynamic.size() ? std::ranges::find(traced, values_[id]) - traced.begin() : traced.size();
+    if (place == traced.size()) traced.push_back(values_[id]);
+    if (place < values.size()) fixed.emplace_back(id, values[place]);
+  }
+  require(traced.size() == values.size(), "the graph has ", dynamic.size(), " dynamic sizes, and so takes tuples of that many");
+  for (const auto& [id, value] : fixed)
+    require(Range{value, value}.within(symbols_[id].range().low, symbols_[id].range().high),
+            "Dynamo's graph is for sizes from ", symbols_[id].range().low, " on");
+  for (const Expr& guard : guards) require(specialized(guard, fixed) != 0, "the graph assumes ", guard);
+  return fixed;
+}
+
 void Signature::fix_contents(int position, const at::Tensor& tensor) {
   parameters_[position].contents = bytes_of(tensor);
 }

@@ -6,6 +6,7 @@
 #include <variant>
 
 #include "ir/graph.h"
+#include "ir/specialize.h"
 
 namespace firesteel {
 
@@ -44,6 +45,11 @@ class Signature {
   const Layout& layout(int position) const { return parameters_[position].layout; }
   /// An integer argument's value is kept as the offset of its layout.
   const Expr& integer(int position) const { return layout(position).offset; }
+  /// The symbols that are sizes or integers, and not strides alone, in the order of the arguments.
+  Sizes dynamic_sizes() const;
+  /// Gives those the `values`. If they are fewer, sizes that were equal in the traced call count as one.
+  /// Throws Unsupported unless a call with those values could match.
+  FixedSizes fixed_to(std::span<const int64_t> values) const;
 
   void fix_storage_offset(int position) { parameters_[position].offset_matters = true; }
   /// For a tensor of one element, on the CPU.

@@ -5,8 +5,44 @@
 #include "passes/passes.h"
 #include "torch/conversions.h"
 #include "torch/run/host.h"
+#include "support/parallel.h"
 
 namespace firesteel {
+namespace {
+
+using Observer = FunctionRef<void(std::string_view stage, const Graph* graph)>;
+
+/// Takes ATen graphs to machine code. Without training, `parts` is a forward graph alone.
+Code compile(Partition parts, const TracedGraph& traced, Assumptions& assume, const Settings& settings, Observer after) {
+  PassContext context{assume, host_capabilities()};
+  const auto lower = [&](Graph& graph) {
+    run_passes(graph, context, settings.disabled_passes, [&](const Pass& pass, const Graph&) { after(pass.name, &graph); });
+  };
+  if (traced.training) {
+    lower(parts.backward);
+    drop_unused_saved_values(parts, traced.training->forward_outputs);
+  }
+  lower(parts.forward);
+  Program program = schedule(parts.forward, context.capabilities);
+  after("schedule", nullptr);
+  Code code{.symbol_count = assume.symbols().size(), .executable = std::make_unique<Executable>(std::move(program), settings)};
+  if (traced.training)
+    code.backward = std::make_shared<Backward>(std::move(parts), code.executable->program(), traced, context.capabilities, settings);
+  after("generate code", nullptr);
+  return code;
+}
+
+Partition specialized(const Partition& parts, const FixedSizes& sizes) {
+  return {specialized(parts.forward, sizes), specialized(parts.backward, sizes), parts.saved, parts.watched, parts.seeds};
+}
+
+}  // namespace
+
+bool Code::serves(std::span<const int64_t> values) const {
+  return std::ranges::all_of(sizes, [&](const auto& fixed) { return values[fixed.first] == fixed.second; }) &&
+         std::ranges::all_of(guards, [&](const Expr& guard) { return guard.evaluate(values) != 0; });
+}
+
 
 Variant::Variant(const TracedGraph& traced)
     : signature_(traced.signature),
@@ -28,15 +64,8 @@ Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& st
     stages.run(stage, graph);
     last = std::chrono::steady_clock::now();
   };
-  const auto lower = [&](std::string_view stage, Graph& graph) {
-    run_stage(stage, graph);
-    run_passes(graph, context, settings.disabled_passes, [&](const Pass& pass, const Graph&) {
-      lap(pass.name);
-      stages.after_lowering_pass(pass.name, graph);
-    });
-  };
   run_stage("joint", traced.graph);
-  std::optional<Partition> parts;
+  Partition parts;
   if (const std::optional<Training>& training = traced.training) {
     Joint joint{traced.graph, training->tangents, training->forward_outputs, training->forward_rules,
                 training->seeds};
@@ -49,20 +78,47 @@ Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& st
     }
     parts = partition(std::move(joint), context);
     lap("partition");
-    lower("backward", parts->backward);
-    drop_unused_saved_values(*parts, training->forward_outputs);
+    run_stage("backward", parts.backward);
+  } else {
+    parts.forward = std::move(traced.graph);
   }
-  Graph& forward = parts ? parts->forward : traced.graph;
-  lower("forward", forward);
+  run_stage("forward", parts.forward);
+  const Partition general = settings.compile_sizes.empty() ? Partition() : specialized(parts, {});
+  codes_.push_back(compile(std::move(parts), traced, *traced.assume, settings, [&](std::string_view stage, const Graph* graph) {
+    lap(stage);
+    if (graph != nullptr) stages.after_lowering_pass(stage, *graph);
+  }));
   signature_.guards = traced.assume->guards();
-  symbol_count_ = traced.assume->symbols().size();
-  Program program = schedule(forward, context.capabilities);
-  lap("schedule");
-  executable_ = std::make_unique<Executable>(std::move(program), settings);
-  if (parts)
-    backward_ = std::make_shared<Backward>(*std::move(parts), executable_->program(), traced,
-                                           context.capabilities, settings);
-  lap("generate code");
+  if (!settings.compile_sizes.empty() && !signature_.dynamic_sizes().empty()) {
+    add_codes_for_sizes(general, traced, settings);
+    lap("compile_sizes");
+  }
+  symbol_count_ = std::ranges::max_element(codes_, {}, &Code::symbol_count)->symbol_count;
+}
+
+void Variant::add_codes_for_sizes(const Partition& parts, const TracedGraph& traced, const Settings& settings) {
+  const size_t count = settings.compile_sizes.size();
+  const int64_t threads = compile_threads(Target::Cuda);
+  Settings each = settings;
+  each.programs_at_once = std::min(threads, static_cast<int64_t>(count));
+  std::vector<Code> codes(count);
+  std::vector<std::string> problems(count);
+  in_parallel(count, threads, [&](size_t k) {
+    try {
+      const FixedSizes sizes = signature_.fixed_to(settings.compile_sizes[k]);
+      Assumptions assume(traced.assume->symbols());
+      codes[k] = compile(specialized(parts, sizes), traced, assume, each, [](std::string_view, const Graph*) {});
+      codes[k].sizes = sizes;
+      codes[k].guards = assume.guards();
+    } catch (const std::runtime_error& error) {  // an op may be invalid at just this size
+      problems[k] = concat('(', join(settings.compile_sizes[k]), "): ", error.what());
+    }
+    ++settings.progress->sizes_done;
+  });
+  for (size_t k = 0; k < count; ++k) {
+    if (codes[k].executable) codes_.push_back(std::move(codes[k]));
+    if (!problems[k].empty()) skipped_sizes_.push_back(problems[k]);
+  }
 }
 
 std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> sizes) const {
@@ -74,14 +130,15 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
     tensor_at(position).mutable_data_ptr();
     tensor_at(position).unsafeGetTensorImpl()->bump_version();
   }
+  const Code& code = *std::find_if(codes_.rbegin(), codes_.rend(), [&](const Code& each) { return each.serves(sizes); });
   std::vector<at::Tensor> inputs;
-  inputs.reserve(executable_->program().buffers.size());
+  inputs.reserve(code.executable->program().buffers.size());
   for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
-  const std::vector<at::Tensor> results = executable_->run(std::move(inputs), sizes);
-  if (backward_) {
-    backward_->attach(args, results, sizes);
+  const std::vector<at::Tensor> results = code.executable->run(std::move(inputs), sizes);
+  if (code.backward) {
+    code.backward->attach(args, results, sizes);
     const at::AutoGradMode recorded(true);
-    for (const Differentiable& output : backward_->training().differentiable) {
+    for (const Differentiable& output : code.backward->training().differentiable) {
       if (output.is_argument) tensor_at(output.position).copy_(results[output.result]);
     }
   }

@@ -4,6 +4,7 @@
 #include "torch/run/backward.h"
 #include "torch/run/executable.h"
 #include "torch/trace/trace.h"
+#include "ir/specialize.h"
 
 namespace firesteel {
 
@@ -19,6 +20,17 @@ struct Stages {
   FunctionRef<void(std::string_view pass, const Graph&)> after_lowering_pass;
 };
 
+/// The programs that a call runs.
+struct Code {
+  FixedSizes sizes;
+  Sizes guards;  // that lowering for those sizes added to the variant's
+  size_t symbol_count = 0;
+  std::unique_ptr<Executable> executable;
+  std::shared_ptr<Backward> backward;
+
+  bool serves(std::span<const int64_t> values) const;
+};
+
 class Variant {
  public:
   using Returned = std::variant<at::Tensor, int64_t, bool>;
@@ -29,23 +41,28 @@ class Variant {
 
   const std::vector<at::Tensor>& captured() const { return captured_; }
   size_t size_count() const { return symbol_count_ + 2; }
-  /// `args` ends with the captured tensors.
+/// `args` ends with the captured tensors.
   bool matches(Arguments args, std::span<int64_t> sizes) const { return signature_.matches(args, sizes); }
   std::vector<Returned> run(Arguments args, std::span<int64_t> sizes) const;
 
-  const Executable* executable() const { return executable_.get(); }
-  const Sizes& guards() const { return signature_.guards; }
+  /// The program for any size, and then those for `compile_sizes`. There is none if tracing failed.
+  const std::vector<Code>& codes() const { return codes_; }
+  /// Why some of `compile_sizes` got no program.
+  const std::vector<std::string>& skipped_sizes() const { return skipped_sizes_; }
+const Sizes& guards() const { return signature_.guards; }
   const std::vector<StageTime>& times() const { return times_; }
-  const std::shared_ptr<Backward>& backward() const { return backward_; }
+  
 
  private:
+  void add_codes_for_sizes(const Partition& parts, const TracedGraph& traced, const Settings& settings);
+
   Signature signature_;
   std::vector<at::Tensor> captured_;
   std::vector<int> input_arguments_;
   std::vector<OutputRecipe> outputs_;
   size_t symbol_count_;
-  std::unique_ptr<Executable> executable_;
-  std::shared_ptr<Backward> backward_;
+  std::vector<Code> codes_;
+  std::vector<std::string> skipped_sizes_;
   std::vector<StageTime> times_;
 };
 

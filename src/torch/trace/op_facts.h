@@ -8,10 +8,11 @@
 namespace firesteel {
 
 struct OpFacts {
-  explicit OpFacts(const c10::OperatorHandle& op);
+  OpFacts(const c10::OperatorHandle& op, std::span<const std::string> splitting_ops);
 
   std::string name;
   const OpDef* definition;
+  bool is_splitting;
   /// PyTorch defines it by other ops, and autograd, which would have expanded it, was skipped.
   bool is_composite;
   bool has_effects;

@@ -44,6 +44,9 @@ class Recorder final : public OpRecorder {
   /// What `tensor.item()` gives.
   c10::Scalar element_of(const at::Tensor& tensor);
 
+  /// Each is an overload's name, or stands for all overloads.
+  std::vector<std::string> splitting_ops;
+
  private:
   using Values = std::vector<c10::IValue>;
 

@@ -70,6 +70,7 @@ class Trace : public TraceContext {
   int set_checkpoint(int number) { return std::exchange(memory_.origin.checkpoint, number); }
   void depend_on_offset(int input) override;
   void depend_on_offsets();
+  void split_at(std::vector<std::string> ops) { recorder_.splitting_ops = std::move(ops); }
 
   at::Tensor capture(const at::Tensor& real) override;
   c10::Scalar element_of(const at::Tensor& tensor) { return recorder_.element_of(tensor); }
