@@ -22,7 +22,9 @@ def list_entries(store: _core.Store, _: argparse.Namespace) -> str:
     lines = []
     for file in store.files():
         entry = store.read_file(file.path)
-        title = " ".join(entry.record[0]).partition("\n")[0] if entry else "(damaged, unfinished or not trusted)"
+        title = (
+            " ".join(entry.record[0]).partition("\n")[0] if entry else "(damaged, unfinished or not trusted)"
+        )
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(file.last_used))
         lines.append(f"{short_name(file)}  {used}  {readable(file.bytes):>10}  {title}\n")
     return "".join(lines)
@@ -65,6 +67,8 @@ def add_cache_command(commands: Any) -> None:
         return action
 
     add("list", list_entries, "print a line for each entry, the last used first")
-    add("info", describe, "print totals, or what went into the key of an entry").add_argument("entry", nargs="?")
+    add("info", describe, "print totals, or what went into the key of an entry").add_argument(
+        "entry", nargs="?"
+    )
     add("prune", prune, "remove the least recently used").add_argument("--size", help="to keep, such as 500M")
     add("clear", prune, "remove all entries").set_defaults(size="0")

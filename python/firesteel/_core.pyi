@@ -31,7 +31,9 @@ class Entry:
     payload: bytes
 
 class Store:
-    def __init__(self, folder: str, most_bytes: int, context: list[tuple[str, str]], explains: bool, /) -> None: ...
+    def __init__(
+        self, folder: str, most_bytes: int, context: list[tuple[str, str]], explains: bool, /
+    ) -> None: ...
     def folder(self) -> Path: ...
     def variants(self, key: Key, /) -> list[File]: ...
     def read_file(self, path: Path, /) -> Entry | None: ...
@@ -46,7 +48,12 @@ class Settings:
     kernels_loaded: int
     sizes_done: int
     def __init__(
-        self, cuda_graphs: bool, disabled_passes: Sequence[str], sizes: Sequence[Sequence[int]], store: Store | None, /
+        self,
+        cuda_graphs: bool,
+        disabled_passes: Sequence[str],
+        sizes: Sequence[Sequence[int]],
+        store: Store | None,
+        /,
     ) -> None: ...
 
 class Identity:
@@ -54,7 +61,14 @@ class Identity:
 
 class TensorFacts:
     def __init__(
-        self, kind: dtype, keys: int, device: int, requires_grad: bool, sizes: Sequence[int], strides: Sequence[int], /
+        self,
+        kind: dtype,
+        keys: int,
+        device: int,
+        requires_grad: bool,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        /,
     ) -> None: ...
     @staticmethod
     def keys_of(tensor: Tensor, /) -> int: ...

@@ -56,11 +56,13 @@ class Dump:
     def page(self, seconds: Mapping[str, float]) -> str:
         total = sum(seconds.values())
         times = [
-            f'<tr><th>{html.escape(stage)}</th><td>{taken * 1e3:.1f} ms</td>'
+            f"<tr><th>{html.escape(stage)}</th><td>{taken * 1e3:.1f} ms</td>"
             f'<td><div class="bar" style="width: {taken / total:.1%}"></div></td></tr>'
             for stage, taken in seconds.items()
         ]
-        links = [f'<li><a href="#part{k}">{html.escape(part[1])}</a></li>' for k, part in enumerate(self.parts)]
+        links = [
+            f'<li><a href="#part{k}">{html.escape(part[1])}</a></li>' for k, part in enumerate(self.parts)
+        ]
         sections = [
             f'<section id="part{k}"><h2>{html.escape(name)} <a href="{file}">{file}</a></h2>'
             f"<pre>{html.escape(text)}</pre></section>"

@@ -1,10 +1,7 @@
 """A readable account of how a function is compiled."""
 
 import inspect
-import os
-import textwrap
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +10,7 @@ import torch
 from firesteel._backend import backend
 from firesteel._report import describe_graph
 from firesteel._stats import Compilation, recording
+
 
 @dataclass(frozen=True, repr=False)
 class Explanation:

@@ -8,7 +8,6 @@ from typing import Any
 from firesteel import _core
 from firesteel._names import require_known
 from firesteel._passes import Pass, name_of, parse_passes, with_inductor_hooks
-
 from firesteel._splitting import op_name
 
 MOST_ITEMS = 1024

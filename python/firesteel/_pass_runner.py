@@ -1,11 +1,9 @@
 """Runs the passes of one compilation: times, dumps and checks each, and names the one at fault."""
 
 import contextlib
-
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-
 from typing import Any
 
 import torch

@@ -23,8 +23,16 @@ def progress_shown(settings: _core.Settings, sizes: int) -> Iterator[None]:
         if done.wait(QUIET_SECONDS):
             return
         while not done.is_set():
-            counts = f"{settings.kernels_compiled} kernels compiled" + f", {settings.sizes_done} of {sizes} sizes" * bool(sizes)
-            print(f"\rFiresteel: {counts}, {time.perf_counter() - began:.0f} s\x1b[K", end="", file=terminal, flush=True)
+            counts = (
+                f"{settings.kernels_compiled} kernels compiled"
+                + f", {settings.sizes_done} of {sizes} sizes" * bool(sizes)
+            )
+            print(
+                f"\rFiresteel: {counts}, {time.perf_counter() - began:.0f} s\x1b[K",
+                end="",
+                file=terminal,
+                flush=True,
+            )
             done.wait(0.25)
         print("\r\x1b[K", end="", file=terminal, flush=True)
 

@@ -37,7 +37,9 @@ def describe_graph(number: int, graph: Compilation, loops: bool) -> Iterator[str
         yield f"Graph {number} runs uncompiled: {graph.untraced}"
         return
     kinds = Counter(step.kind for step in graph.steps)
-    yield f"Graph {number}: " + ", ".join(f"{kind} steps: {kinds[kind]}" for kind in HEADINGS if kind != "split" or kinds[kind])
+    yield f"Graph {number}: " + ", ".join(
+        f"{kind} steps: {kinds[kind]}" for kind in HEADINGS if kind != "split" or kinds[kind]
+    )
     for kind in filter(kinds.get, HEADINGS):
         yield f"  {HEADINGS[kind]}"
         alike = Counter(describe_step(step, loops) for step in graph.steps if step.kind == kind)
@@ -55,5 +57,3 @@ def describe_graph(number: int, graph: Compilation, loops: bool) -> Iterator[str
     yield f"  Compiled in {sum(graph.seconds.values()) * 1e3:.1f} ms"
     for stage, seconds in graph.seconds.items():
         yield f"    {stage:30}{seconds * 1e3:9.1f} ms"
-
-

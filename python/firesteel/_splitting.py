@@ -13,7 +13,9 @@ def op_name(given: Any) -> str:
     """As the dispatcher spells it: `library::name`, with `.overload` if only one is meant."""
     given = getattr(given, "_opoverload", given)
     if not isinstance(given, str | OpOverload | OpOverloadPacket):
-        raise ValueError(f"{given!r}, in splitting_ops, is neither an op nor a name such as 'mylib::attention'.")
+        raise ValueError(
+            f"{given!r}, in splitting_ops, is neither an op nor a name such as 'mylib::attention'."
+        )
     name = str(given).strip().removeprefix("torch.ops.").removesuffix(".default")
     return name if "::" in name else name.replace(".", "::", 1)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-
 import functools
 import time
 import warnings
@@ -13,21 +12,19 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-
 from firesteel import _core, _cuda, _stats
 from firesteel._cache import opened_store
 from firesteel._dump import Dump
 from firesteel._dynamism import Dynamism, dynamism_of
-from firesteel._log import log
-from firesteel._progress import progress_shown
-from firesteel._splitting import require_ops
 from firesteel._fake import FakeInference
 from firesteel._interpreter import Interpreter
+from firesteel._log import log
 from firesteel._options import Options
 from firesteel._pass_runner import PassRunner
 from firesteel._pre_grad import run_pre_grad
+from firesteel._progress import progress_shown
 from firesteel._second_order import Rerun
-
+from firesteel._splitting import require_ops
 
 Completion = Callable[[Sequence[Any]], Sequence[Any]]
 TRACED_TYPES = (torch.Tensor, torch.SymInt, torch.SymBool)
@@ -195,7 +192,9 @@ class VariantBuilder:
         for problem in (skipped := variant.skipped_sizes()):
             log.info("no program for the size %s", problem)
         if len(skipped) > 0 and variant.program_count() == 1:
-            warnings.warn(f"Firesteel built none of compile_sizes for a graph. For {skipped[-1]}.", stacklevel=1)
+            warnings.warn(
+                f"Firesteel built none of compile_sizes for a graph. For {skipped[-1]}.", stacklevel=1
+            )
         return variant, settings
 
     def changing_elements(self, args: tuple[Any, ...]) -> list[int]:

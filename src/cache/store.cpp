@@ -45,12 +45,15 @@ void add_files(const fs::path& shard, std::string_view prefix, std::vector<Store
     if (!name.starts_with(prefix) || !is_entry_name(name.substr(0, name.find(kUnfinished))) ||
         lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode))
       continue;
-    files.push_back({std::move(path), round_up(status.st_size, kBlock),
-                     static_cast<double>(status.st_mtim.tv_sec) + static_cast<double>(status.st_mtim.tv_nsec) * 1e-9});
+    files.push_back(
+        {std::move(path), round_up(status.st_size, kBlock),
+         static_cast<double>(status.st_mtim.tv_sec) + static_cast<double>(status.st_mtim.tv_nsec) * 1e-9});
   }
 }
 
-void sort_by_use(std::vector<Store::File>& files) { std::ranges::sort(files, std::greater(), &Store::File::last_used); }
+void sort_by_use(std::vector<Store::File>& files) {
+  std::ranges::sort(files, std::greater(), &Store::File::last_used);
+}
 
 std::error_code write_atomically(const fs::path& path, std::string_view bytes) {
   int descriptor = 0;
@@ -162,7 +165,8 @@ void Store::write(Key key, std::string payload) {
 }
 
 void Store::count_written(int64_t bytes) {
-  const int ledger = open((folder_ / kLedger).c_str(), O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0664);
+  const int ledger =
+      open((folder_ / kLedger).c_str(), O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0664);
   const std::string blocks(ceil_div(bytes, kBlock), '.');
   const int64_t total = ::write(ledger, blocks.data(), blocks.size()) > 0 ? lseek(ledger, 0, SEEK_END) : 0;
   close(ledger);
@@ -194,7 +198,8 @@ int64_t Store::prune(int64_t most_bytes) {
     }
   }
   if (fs::is_regular_file(fs::symlink_status(folder_ / kLedger, error)))
-    kept == 0 ? void(fs::remove(folder_ / kLedger, error)) : fs::resize_file(folder_ / kLedger, kept / kBlock, error);
+    kept == 0 ? void(fs::remove(folder_ / kLedger, error))
+              : fs::resize_file(folder_ / kLedger, kept / kBlock, error);
   return removed;
 }
 

@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "support/digest.h"
-#include "support/text.h"
 #include "support/parallel.h"
+#include "support/text.h"
 
 namespace firesteel {
 namespace {
@@ -23,8 +23,7 @@ class KernelPool {
     return found == kernels_.end() ? nullptr : found->second.lock();
   }
 
-  void add(const std::string& prefix, const std::vector<NamedKernel>& names,
-           const LoadedKernels& loaded) {
+  void add(const std::string& prefix, const std::vector<NamedKernel>& names, const LoadedKernels& loaded) {
     const std::scoped_lock lock(mutex_);
     std::erase_if(kernels_, [](const auto& entry) { return entry.second.expired(); });
     for (size_t k = 0; k < names.size(); ++k) kernels_[prefix + names[k].name] = loaded[k];
@@ -45,7 +44,8 @@ class StoredKernels {
     const std::optional<std::string> name = store_.read(key_for(kernel));
     if (!name) return nullptr;
     std::shared_ptr<void>& code = objects_[*name];
-    if (const auto object = code ? std::nullopt : store_.read({"object", *name, context_})) code = generator_.load(*object);
+    if (const auto object = code ? std::nullopt : store_.read({"object", *name, context_}))
+      code = generator_.load(*object);
     return code ? generator_.bind(kernel, code) : nullptr;
   }
 
@@ -56,7 +56,9 @@ class StoredKernels {
   }
 
  private:
-  cache::Key key_for(const NamedKernel& kernel) const { return {"kernel", concat(kernel.name, '\n', *kernel.kernel), context_}; }
+  cache::Key key_for(const NamedKernel& kernel) const {
+    return {"kernel", concat(kernel.name, '\n', *kernel.kernel), context_};
+  }
 
   const Generator& generator_;
   cache::Store& store_;
@@ -95,11 +97,12 @@ NamedKernel named(const Kernel& kernel) {
   return {&kernel, concat("firesteel_", name_of(form), '_', digest(concat(kernel)))};
 }
 
-LoadedKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels, int64_t threads,
-                              cache::Store* store, Progress& progress) {
+LoadedKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,
+                              int64_t threads, cache::Store* store, Progress& progress) {
   static auto* pool = new KernelPool();  // programs may outlive static destructors
   // Each folder must come to hold all that was compiled for it.
-  const std::string prefix = digest(concat(generator.identity(), generator.place(), store ? store->folder() : ""));
+  const std::string prefix =
+      digest(concat(generator.identity(), generator.place(), store ? store->folder() : ""));
   std::optional<StoredKernels> stored;
   if (store != nullptr) stored.emplace(generator, *store);
   LoadedKernels loaded;

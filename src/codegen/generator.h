@@ -4,9 +4,9 @@
 #include <memory>
 #include <span>
 
-#include "schedule/loop_ir.h"
-#include "cache/store.h"
 #include <atomic>
+#include "cache/store.h"
+#include "schedule/loop_ir.h"
 
 namespace firesteel {
 
@@ -50,7 +50,8 @@ struct Progress {
 
 /// Compiles, on up to `threads` threads, those kernels that no live program has, nor `store` if there is one.
 std::vector<std::shared_ptr<const LoadedKernel>> compile_kernels(const Generator& generator,
-                                                                 const std::vector<NamedKernel>& kernels, int64_t threads,
-                                                                 cache::Store* store, Progress& progress);
+                                                                 const std::vector<NamedKernel>& kernels,
+                                                                 int64_t threads, cache::Store* store,
+                                                                 Progress& progress);
 
 }  // namespace firesteel

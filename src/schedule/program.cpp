@@ -1,8 +1,8 @@
 #include "schedule/program.h"
 
 #include <algorithm>
-#include "support/text.h"
 #include "ir/text.h"
+#include "support/text.h"
 
 namespace firesteel {
 
@@ -43,7 +43,8 @@ std::string label_of(const Step& step) {
     op = op.substr(0, op.find('.'));
     if (ops.size() < kMostOps && std::ranges::count(ops, op) == 0) ops.push_back(op);
   }
-  return std::holds_alternative<DispatcherCall>(step.action) ? name_of(step) : concat(name_of(step), " (", join(ops), ')');
+  return std::holds_alternative<DispatcherCall>(step.action) ? name_of(step)
+                                                             : concat(name_of(step), " (", join(ops), ')');
 }
 
 std::ostream& operator<<(std::ostream& out, const Program& program) {
@@ -51,7 +52,8 @@ std::ostream& operator<<(std::ostream& out, const Program& program) {
   for (const Buffer& buffer : program.buffers) {
     if (buffer.home == Buffer::Home::Unused) continue;
     out << "  b" << &buffer - program.buffers.data() << ": " << buffer.type;
-    if (buffer.home != Buffer::Home::Tensor) out << (buffer.home == Buffer::Home::Input ? " is input " : " in slot ") << buffer.place;
+    if (buffer.home != Buffer::Home::Tensor)
+      out << (buffer.home == Buffer::Home::Input ? " is input " : " in slot ") << buffer.place;
     out << '\n';
   }
   const auto write_buffers = [&](std::string_view title, const std::vector<int>& buffers) {
@@ -59,7 +61,8 @@ std::ostream& operator<<(std::ostream& out, const Program& program) {
   };
   for (size_t position = 0; const Step& step : program.steps) {
     const auto segment = std::ranges::find(program.segments, position++, &Segment::begin);
-    if (segment != program.segments.end()) out << "  the next " << segment->end - segment->begin << " steps may be a CUDA graph\n";
+    if (segment != program.segments.end())
+      out << "  the next " << segment->end - segment->begin << " steps may be a CUDA graph\n";
     write_buffers(concat("  ", label_of(step), " on "), buffers_of(step));
     write_buffers("; writes ", step.written);
     write_buffers("; frees ", step.release_after);

@@ -15,7 +15,8 @@ inline void in_parallel(size_t count, int64_t threads, FunctionRef<void(size_t)>
     for (size_t number = next++; number < count; number = next++) task(number);
   };
   std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min<size_t>(count, threads)) helpers.push_back(std::async(std::launch::async, work));
+  while (helpers.size() + 1 < std::min<size_t>(count, threads))
+    helpers.push_back(std::async(std::launch::async, work));
   work();
   for (std::future<void>& helper : helpers) helper.get();
 }

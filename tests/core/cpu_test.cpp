@@ -28,7 +28,7 @@ constexpr std::string_view kExp =
 TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
   const Program program = scheduled(kExp);
   Progress progress;
- const auto code = compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 1, nullptr, progress);
+  const auto code = compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 1, nullptr, progress);
   const auto& kernel = dynamic_cast<const CompiledKernel&>(*code[0]);
   for (int64_t length = 2; length < 40; ++length) {
     std::vector<float> x(length);
@@ -45,7 +45,9 @@ TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
 TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
   const Program program = scheduled(kExp);
   Progress progress;
-  const auto compile = [&] { return compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 2, nullptr, progress); };
+  const auto compile = [&] {
+    return compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 2, nullptr, progress);
+  };
   compile();
   const auto kept = compile();
   EXPECT_EQ(progress.kernels_compiled, 2);

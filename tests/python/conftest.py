@@ -51,3 +51,10 @@ def checked(device):
 @pytest.fixture
 def check(checked):
     return lambda fn, *args, **settings: checked(fn, **settings)(*args)
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("FIRESTEEL_DISABLE_CACHE")
+    monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

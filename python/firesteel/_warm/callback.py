@@ -77,12 +77,20 @@ class WarmStart:
         return None
 
     def compile(
-        self, store: _core.Store | None, keys: FrameKeys, frame: Any, cache_entry: Any, frame_state: dict[str, Any]
+        self,
+        store: _core.Store | None,
+        keys: FrameKeys,
+        frame: Any,
+        cache_entry: Any,
+        frame_state: dict[str, Any],
     ) -> Any:
         result, traced = run_dynamo(self.compiler, frame, cache_entry, frame_state)
         if result.guarded_code is None:
             strategy = result.frame_exec_strategy
-            is_plain_skip = (strategy.cur_action, strategy.recursive_action) == (FrameAction.SKIP, FrameAction.DEFAULT)
+            is_plain_skip = (strategy.cur_action, strategy.recursive_action) == (
+                FrameAction.SKIP,
+                FrameAction.DEFAULT,
+            )
             if store and is_plain_skip and result.apply_to_code and not cache_entry:
                 store.write(keys.for_skip(), b"")
             return result

@@ -1,5 +1,6 @@
 """Describes an object so that one with the same description, in any process, traces the same."""
 
+import builtins
 import contextvars
 import enum
 import functools
@@ -102,7 +103,10 @@ class Fingerprints:
             self.codes_seen.update(codes_in(value))
         if type(value) in CONSTANTS or isinstance(value, enum.Enum | types.CodeType):
             return constant(value)
-        if isinstance(value, functools._lru_cache_wrapper | functools.cached_property | property | staticmethod | classmethod):
+        if isinstance(
+            value,
+            functools._lru_cache_wrapper | functools.cached_property | property | staticmethod | classmethod,
+        ):
             return type(value).__name__, self.member(value)
         if inspect.isbuiltin(value) or hasattr(value, "__objclass__"):  # a function or a descriptor in C
             return qualified(value)
@@ -128,8 +132,11 @@ class Fingerprints:
             for x in read
         ]
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+        shadowed = [
+            x for code in codes for x in code.co_names if x in function.__globals__ and x in vars(builtins)
+        ]
         self.under_way.pop()
-        return qualified(function), code_digest(function.__code__), constant(defaults), parts
+        return qualified(function), code_digest(function.__code__), constant(defaults), parts, shadowed
 
     def op(self, op: Any) -> Any:
         """Dynamo's graph depends on a custom op only through the types of its results."""
@@ -140,7 +147,9 @@ class Fingerprints:
             return str(op) if is_builtin else [self.op(getattr(op, name)) for name in sorted(op.overloads())]
         fake = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
         kernel = getattr(fake, "func", None)
-        return str(op._schema), isinstance(kernel, types.FunctionType) and self.function(kernel, is_opaque=True)
+        return str(op._schema), isinstance(kernel, types.FunctionType) and self.function(
+            kernel, is_opaque=True
+        )
 
     def class_body(self, kind: type) -> str:
         if not kind.__flags__ & HEAP_TYPE or kind in (torch.Tensor, torch.nn.Parameter):

@@ -46,7 +46,11 @@ NEEDS_BINDING = {Op.CALL, Op.CONSTANT, Op.IS, Op.TYPE_IS, Op.CODE_IS, Op.TENSOR}
 
 def scope_for(frame_globals: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     """What Dynamo's expressions may name."""
-    return {**SYMPY_INTERP, **dynamo_guards._get_closure_vars(), "G": collections.ChainMap(added, frame_globals)}
+    return {
+        **SYMPY_INTERP,
+        **dynamo_guards._get_closure_vars(),
+        "G": collections.ChainMap(added, frame_globals),
+    }
 
 
 @dataclass
@@ -106,7 +110,13 @@ class SavedGuards:
 
 # What follows is called by CALL steps, so its names are part of what is saved.
 
-MARKINGS = ("dynamic_indices", "weak_dynamic_indices", "unbacked_indices", "strict_unbacked_indices", "static_indices")
+MARKINGS = (
+    "dynamic_indices",
+    "weak_dynamic_indices",
+    "unbacked_indices",
+    "strict_unbacked_indices",
+    "static_indices",
+)
 
 
 def thread_state(_: object) -> tuple[object, ...]:

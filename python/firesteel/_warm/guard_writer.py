@@ -3,7 +3,7 @@
 import re
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo import guards as dynamo_guards
@@ -99,23 +99,29 @@ class GuardWriter:
         if kind == "LocalSource":
             return self.add(Op.ITEM, LOCALS, source.local_name)
         if kind == "GlobalSource":
-            return self.add(Op.CONSTANT if self.add_global(source.global_name) else Op.ITEM, GLOBALS, source.global_name)
+            return self.add(
+                Op.CONSTANT if self.add_global(source.global_name) else Op.ITEM, GLOBALS, source.global_name
+            )
         if not isinstance(source, ChainedSource):
             return self.add_expression(source.name)
-        base, index = source.base, getattr(source, "index", None)
+        base, index, member = source.base, getattr(source, "index", None), getattr(source, "member", None)
         if source.name == base.name:
             return self.place_of(base)
         if isinstance(source, sources.AttrSource | sources.GradSource) or kind in FIXED_ATTRIBUTES:
-            return self.add(Op.ATTRIBUTE, self.place_of(base), FIXED_ATTRIBUTES.get(kind) or source.member)
+            return self.add(Op.ATTRIBUTE, self.place_of(base), FIXED_ATTRIBUTES.get(kind) or member)
         if isinstance(source, sources.DefaultsSource):
-            return self.add(Op.ITEM, self.add(Op.ATTRIBUTE, self.place_of(base), source.field), source.idx_key)
+            return self.add(
+                Op.ITEM, self.add(Op.ATTRIBUTE, self.place_of(base), source.field), source.idx_key
+            )
         if kind == "TypeSource":
             return self.add(Op.TYPE, self.place_of(base))
         if kind == "ConstDictKeySource" and self.value_of(base) is not SUPPORTED_NODES:
-            return self.add(Op.KEY_AT, self.place_of(base), number=source.index)
+            return self.add(Op.KEY_AT, self.place_of(base), number=cast(int, index))
         if kind in ("DictGetItemSource", "DictSubclassGetItemSource") and isinstance(index, Source):
             return self.add(Op.ITEM_AT, self.place_of(base), number=self.place_of(index))
-        if kind in ("DictGetItemSource", "DictSubclassGetItemSource") or (kind == "GetItemSource" and type(index) is int):
+        if kind in ("DictGetItemSource", "DictSubclassGetItemSource") or (
+            kind == "GetItemSource" and type(index) is int
+        ):
             return self.add(Op.ITEM, self.place_of(base), index)
         return self.add_expression(source.name)
 
@@ -161,17 +167,18 @@ class GuardWriter:
         if dynamo_guards.match_on_id_for_tensor(Guard(source, dynamo_guards.GuardBuilder.TENSOR_MATCH)):
             raise NotPortable("it depends on which tensor object it has")
         place, layout = self.place_of(source), self.traced.tensor_layouts[source]
-        sizes, strides = (
-            tuple(-1 if x is None else x for x in layout[part])
-            for part in ("size", "stride")
-        )
+        sizes, strides = (tuple(-1 if x is None else x for x in layout[part]) for part in ("size", "stride"))
         keys = _core.TensorFacts.keys_of(tensor)
         index = -1 if tensor.device.index is None else tensor.device.index
         self.add_identity(Op.TYPE_IS, place, type(tensor))
         self.add(Op.TENSOR, place, (tensor.dtype, keys, index, tensor.requires_grad, sizes, strides))
         if not isinstance(tensor, torch.nn.Parameter) and "._buffers[" not in source.name:
             marks = [f"_dynamo_{name}" for name in steps.MARKINGS]
-            self.probe(place, steps.HasNoNewMarkings(tuple((x, frozenset(getattr(tensor, x, ()))) for x in marks)), tensor)
+            self.probe(
+                place,
+                steps.HasNoNewMarkings(tuple((x, frozenset(getattr(tensor, x, ()))) for x in marks)),
+                tensor,
+            )
 
     def add_guard(self, guard: Guard) -> None:
         kind, source = guard.create_fn_name(), guard.originating_source
@@ -185,20 +192,37 @@ class GuardWriter:
             self.add_identity(Op.TYPE_IS, self.place_of(source.base), type(self.value_of(source.base)))
             return
         place, value = self.place_of(source), self.value_of(source)
-        if kind in IDENTITIES or kind in ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH"):
-            self.add_value(place, value, kind in IDENTITIES)
+        is_bare = type(value) is object  # Dynamo compares these by identity, and guards only their type
+        if getattr(getattr(source, "base", None), "global_name", "").startswith("__builtins_dict__"):
+            name = getattr(source, "index", None)
+            self.add(Op.CONTAINS, GLOBALS, name, name in self.traced.builder.scope["G"])
+        if (
+            is_bare
+            or kind in IDENTITIES
+            or kind in ("BOOL_MATCH", "CONSTANT_MATCH", "EQUALS_MATCH", "NONE_MATCH")
+        ):
+            self.add_value(place, value, is_bare or kind in IDENTITIES)
         elif kind == "TYPE_MATCH":
             self.add_identity(Op.TYPE_IS, place, type(value))
         elif kind in ("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"):
             if not isinstance(value, dict):
                 self.add_identity(Op.TYPE_IS, place, type(value))
             if value is not SUPPORTED_NODES:
-                self.add(Op.LENGTH, place, number=dict.__len__(value) if isinstance(value, dict) else len(value))
-        elif kind in ("DICT_KEYS_MATCH", "DICT_VERSION") and (kind != "DICT_VERSION" or value is SUPPORTED_NODES):
+                self.add(
+                    Op.LENGTH, place, number=dict.__len__(value) if isinstance(value, dict) else len(value)
+                )
+        elif kind in ("DICT_KEYS_MATCH", "DICT_VERSION") and (
+            kind != "DICT_VERSION" or value is SUPPORTED_NODES
+        ):
             self.add_keys(source, is_ordered=False)
         elif kind in ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"):
             key = given["key"]
-            self.add(Op.CONTAINS, place, key, dict.__contains__(value, key) if isinstance(value, dict) else key in value)
+            self.add(
+                Op.CONTAINS,
+                place,
+                key,
+                dict.__contains__(value, key) if isinstance(value, dict) else key in value,
+            )
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
             self.add(Op.CONTAINS, self.add(Op.INSTANCE_DICT, place), given["attr"], False)
         elif kind == "HASATTR":

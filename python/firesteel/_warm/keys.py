@@ -25,10 +25,17 @@ def surroundings(is_whole: bool) -> list[tuple[str, str]]:
     return [
         ("Python", f"{sys.version} -O{sys.flags.optimize}"),
         ("fullgraph", str(is_whole)),
-        
-        ("rank", f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}" if distributed else "none"),
+        (
+            "rank",
+            f"{torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
+            if distributed
+            else "none",
+        ),
         ("use of DDP", str(is_ddp)),
-        ("GPU", str(torch.cuda.is_available()) if gpu is None else f"{gpu}, {torch.cuda.get_device_name(gpu)}"),
+        (
+            "GPU",
+            str(torch.cuda.is_available()) if gpu is None else f"{gpu}, {torch.cuda.get_device_name(gpu)}",
+        ),
         *settings_in(torch._dynamo.config),
         *settings_in(shape_config),
     ]
@@ -36,7 +43,9 @@ def surroundings(is_whole: bool) -> list[tuple[str, str]]:
 
 def own_source_files() -> str:
     """The state of the files that the user is likely to edit."""
-    files = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)}
+    files = {
+        vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)
+    }
     own = sorted(x for x in files if x and "-packages" not in x and not is_standard(x) and os.path.exists(x))
     return digest([(file, os.path.getmtime(file)) for file in own])
 

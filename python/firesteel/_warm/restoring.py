@@ -16,7 +16,7 @@ from torch._dynamo.utils import orig_code_map
 from torch.fx import GraphModule
 
 from firesteel._warm.fingerprints import Fingerprints, code_digest
-from firesteel._warm.saving import Call, Resumption, SavedFrame, fingerprint_of
+from firesteel._warm.saving import WRAPPERS, Call, Resumption, SavedFrame, fingerprint_of
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -40,8 +40,8 @@ def renamed(code: types.CodeType, names: dict[str, str]) -> types.CodeType:
     )
 
 
-def without_torch_function(function: Callable[..., Any], *args: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+def call_within(context: Callable[[], Any], function: Callable[..., Any], *args: Any) -> Any:
+    with context():
         return function(*args)
 
 
@@ -52,15 +52,15 @@ def make_function(code: types.CodeType, scope: dict[str, Any], closure: Any = No
 def restore_global(saved: Call | Resumption, scope: dict[str, Any], backend: Backend) -> Any:
     if isinstance(saved, Call):
         compiled = backend(saved.graph.restored(), [])
-        return torch._dynamo.disable(
-            functools.partial(without_torch_function, compiled) if saved.ignores_torch_function else compiled
-        )
+        for wrapper in reversed(saved.wrappers):
+            compiled = functools.partial(call_within, WRAPPERS[wrapper], compiled)
+        return torch._dynamo.disable(compiled)
     code = shared(saved.code)
     maker = functools.partial(make_function, code, scope)
     return code if saved.form == "code" else maker if saved.form == "maker" else maker()
 
 
-def restore_guards(saved: SavedFrame, frame: Any, added: dict[str, Any]) -> GuardManagerWrapper:
+def restore_guards(saved: SavedFrame, frame: Any, added: dict[str, Any]) -> Any:
     state = torch._C._dynamo.guards.GlobalStateGuard()
     if state.__getstate__() != saved.global_state:
         raise Mismatch("the grad mode, autocast, the number of threads or another global setting has changed")
@@ -82,7 +82,9 @@ def restore_guards(saved: SavedFrame, frame: Any, added: dict[str, Any]) -> Guar
     return manager
 
 
-def restore(saved: SavedFrame, frame: Any, frame_state: dict[str, Any], backend: Backend, compile_id: Any = None) -> Any:
+def restore(
+    saved: SavedFrame, frame: Any, frame_state: dict[str, Any], backend: Backend, compile_id: Any = None
+) -> Any:
     """Raises Mismatch, having changed nothing, unless the guards hold."""
     scope = frame.f_globals
     added = {name: frame.f_builtins if value is None else value for name, value in saved.added.items()}
@@ -95,7 +97,7 @@ def restore(saved: SavedFrame, frame: Any, frame_state: dict[str, Any], backend:
     scope.update({names.get(name, name): value for name, value in added.items()})
     for name in names.values():
         weakref.finalize(code, scope.pop, name, None)
-    
+
     convert_frame.output_codes.add(code)
     orig_code_map[code] = frame.f_code
     compile_id = compile_id or convert_frame.get_compile_id(frame_state)

@@ -1,10 +1,12 @@
 """Gathers all that Dynamo made of one frame."""
 
+import contextlib
 import functools
 import inspect
 import os
 import sysconfig
 import types
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +20,24 @@ from firesteel._warm.guard_steps import SavedGuards
 from firesteel._warm.guard_writer import GuardWriter
 from firesteel._warm.pickling import NotPortable, find, pickled
 
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch.overrides._push_mode(mode)
+
+
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 STANDARD_FOLDER = sysconfig.get_path("stdlib")
+# Dynamo's wrappers of a graph that has applied __torch_function__ already, each with the context it enters.
+WRAPPERS: dict[str, Callable[[], Any]] = {
+    "_clear_modes_wrapper": without_modes,
+    "_tf_subclass_disabled_wrapper": torch._C.DisableTorchFunctionSubclass,
+}
 
 
 @dataclass
@@ -33,7 +51,7 @@ class Resumption:
 @dataclass
 class Call:
     graph: SavedGraph
-    ignores_torch_function: bool
+    wrappers: list[str]  # outermost first
 
 
 @dataclass
@@ -49,17 +67,20 @@ class SavedFrame:
 
 
 def fingerprint_of(prints: Fingerprints, value: Any, is_opaque: bool) -> str:
-    return repr(prints.function(value, is_opaque)) if isinstance(value, types.FunctionType) else prints.of(value)
+    return (
+        repr(prints.function(value, is_opaque)) if isinstance(value, types.FunctionType) else prints.of(value)
+    )
 
 
 def call_in(function: Any) -> Call:
-    inner = getattr(function, "_torchdynamo_orig_callable", None)
-    is_wrapped = getattr(inner, "__name__", "") == "_tf_subclass_disabled_wrapper"
-    if is_wrapped:
-        (inner,) = inspect.getclosurevars(inner).nonlocals.values()
+    inner, wrappers = getattr(function, "_torchdynamo_orig_callable", None), []
+    while getattr(inner, "__name__", "") in WRAPPERS:
+        wrapper: Any = inner
+        wrappers.append(wrapper.__name__)
+        (inner,) = inspect.getclosurevars(wrapper).nonlocals.values()
     if not isinstance(inner, CompiledGraph):
         raise NotPortable("something other than Firesteel runs its graph")
-    return Call(save_graph(inner.graph), is_wrapped)
+    return Call(save_graph(inner.graph), wrappers)
 
 
 def resumption_in(value: Any, frame_globals: dict[str, Any]) -> Resumption:
@@ -109,7 +130,10 @@ class FrameSaver:
         opaque = [
             target
             for target in dict.fromkeys(target for graph in graphs for target in graph.functions())
-            if (isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not str(target).startswith("aten."))
+            if (
+                isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+                and not str(target).startswith("aten.")
+            )
             or (isinstance(target, types.FunctionType) and not is_torchs(target))
         ]
         found = [(target, True, fingerprint_of(self.prints, target, True)) for target in opaque]
@@ -125,9 +149,13 @@ class FrameSaver:
 
     def save(self, code: types.CodeType) -> bytes:
         self.add_globals_of(code)
-        guards = SavedGuards(GuardWriter(self.traced, self.prints, self.add_global).write(), self.prints.names)
+        guards = SavedGuards(
+            GuardWriter(self.traced, self.prints, self.add_global).write(), self.prints.names
+        )
         state = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
-        return pickled(SavedFrame(guards, str(state), self.dependencies(), self.added, pickled((code, self.own))))
+        return pickled(
+            SavedFrame(guards, str(state), self.dependencies(), self.added, pickled((code, self.own)))
+        )
 
 
 @functools.cache

@@ -31,7 +31,8 @@ void bind_cache(py::module_& module) {
       .def("take_messages", [](Store& self) {
         py::list messages;
         // A path need not be UTF-8.
-        for (const auto& [is_warning, text] : self.take_messages()) messages.append(py::make_tuple(is_warning, py::bytes(text)));
+        for (const auto& [is_warning, text] : self.take_messages())
+          messages.append(py::make_tuple(is_warning, py::bytes(text)));
         return messages;
       });
 }

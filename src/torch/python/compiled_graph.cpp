@@ -87,7 +87,7 @@ std::vector<const Executable*> executables_of(const Variant& variant) {
 void set_rerun(const Variant& variant,
                const std::function<py::object(py::list, py::object, py::object)>& rerun) {
   const Backward::Rerun converted = [rerun](const std::vector<Argument>& args, const auto& seeds,
-                                      const auto& tangents) {
+                                            const auto& tangents) {
     const py::gil_scoped_acquire gil;
     py::list objects;
     for (const Argument& arg : args)
@@ -115,7 +115,10 @@ py::list describe_steps(const Program& program) {
     } else {
       const auto& call = std::get<DispatcherCall>(step.action);
       const bool is_split = call.fallback_reason == kSplittingOp;
-      add(call.fallback_reason.empty() ? "library" : is_split ? "split" : "fallback", is_split ? "" : call.fallback_reason);
+      add(call.fallback_reason.empty() ? "library"
+          : is_split                   ? "split"
+                                       : "fallback",
+          is_split ? "" : call.fallback_reason);
       for (const auto& body : call.bodies) steps += describe_steps(*body);
     }
   }
@@ -164,12 +167,14 @@ void bind_compiled_graph(py::module_& module) {
            })
       .def("program_count", [](const Variant& self) { return self.codes().size(); })
       .def("skipped_sizes", &Variant::skipped_sizes)
-      .def("cuda_graphs", [](const Variant& self) {
+      .def("cuda_graphs",
+           [](const Variant& self) {
              int64_t count = 0;
              for (const Executable* each : executables_of(self)) count += each->cuda_graphs();
              return count;
            })
-      .def("program_text", [](const Variant& self) {
+      .def("program_text",
+           [](const Variant& self) {
              std::string text;
              for (const Executable* each : executables_of(self)) text += concat(each->program(), '\n');
              return text;
@@ -180,7 +185,7 @@ void bind_compiled_graph(py::module_& module) {
              for (const Executable* each : executables_of(self)) listings += py::cast(each->listings());
              return listings;
            })
-.def("guards",
+      .def("guards",
            [](const Variant& self) {
              std::vector<std::string> texts;
              for (const Expr& guard : self.guards()) texts.push_back(concat(guard));
@@ -189,7 +194,7 @@ void bind_compiled_graph(py::module_& module) {
       .def("training",
            [](const Variant& self) {
              const auto& backward = self.codes()[0].backward;
-return backward ? std::optional(backward->training()) : std::nullopt;
+             return backward ? std::optional(backward->training()) : std::nullopt;
            })
       .def("set_rerun", &set_rerun)
       .def("times", [](const Variant& self) {

@@ -81,7 +81,8 @@ struct GuardStep {
 };
 
 PyObject* item_of(PyObject* container, PyObject* key) {
-  return PyDict_Check(container) ? Py_XNewRef(PyDict_GetItemWithError(container, key)) : PyObject_GetItem(container, key);
+  return PyDict_Check(container) ? Py_XNewRef(PyDict_GetItemWithError(container, key))
+                                 : PyObject_GetItem(container, key);
 }
 
 PyObject* key_at(PyObject* dict, int place) {
@@ -96,7 +97,8 @@ PyObject* key_at(PyObject* dict, int place) {
 bool are_equal(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
-  if (PyFloat_CheckExact(a)) return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) == std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
+  if (PyFloat_CheckExact(a))
+    return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a)) == std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b));
   return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
@@ -132,9 +134,11 @@ class FrameGuard {
     for (GuardStep& step : steps_) {
       PyObject* input = values[step.input].ptr();
       const bool gives_value = step.op < Op::Is;
-      const py::object& value = values.emplace_back(py::reinterpret_steal<py::object>(gives_value ? get(step, input, values) : nullptr));
+      const py::object& value = values.emplace_back(
+          py::reinterpret_steal<py::object>(gives_value ? get(step, input, values) : nullptr));
       if (gives_value ? value.ptr() != nullptr : holds(step, input, values, distinct)) continue;
-      if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw py::error_already_set();
+      if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0)
+        throw py::error_already_set();
       PyErr_Clear();
       return values.size() - 1;
     }
@@ -157,7 +161,8 @@ class FrameGuard {
     }
   }
 
-  static bool holds(const GuardStep& step, PyObject* input, const std::vector<py::object>& values, std::vector<PyObject*>& distinct) {
+  static bool holds(const GuardStep& step, PyObject* input, const std::vector<py::object>& values,
+                    std::vector<PyObject*>& distinct) {
     PyObject* operand = step.operand.ptr();
     auto* identity = static_cast<Identity*>(step.facts);
     auto* type = reinterpret_cast<PyObject*>(Py_TYPE(input));
@@ -166,9 +171,12 @@ class FrameGuard {
       case Op::TypeIs: return identity->accepts(type, type);
       case Op::CodeIs: return PyFunction_Check(input) && identity->accepts(PyFunction_GET_CODE(input), input);
       case Op::Equals: return are_equal(input, operand);
-      case Op::Length: return (PyDict_Check(input) ? PyDict_GET_SIZE(input) : PyObject_Length(input)) == step.number;
+      case Op::Length:
+        return (PyDict_Check(input) ? PyDict_GET_SIZE(input) : PyObject_Length(input)) == step.number;
       case Op::Keys: return has_keys(input, operand);
-      case Op::Contains: return (PyDict_Check(input) ? PyDict_Contains(input, operand) : PySequence_Contains(input, operand)) == step.number;
+      case Op::Contains:
+        return (PyDict_Check(input) ? PyDict_Contains(input, operand)
+                                    : PySequence_Contains(input, operand)) == step.number;
       case Op::HasAttribute: return PyObject_HasAttr(input, operand) == step.number;
       case Op::SameAs: return input == values[step.number].ptr();
       case Op::Distinct: distinct.push_back(input); return true;
@@ -191,7 +199,8 @@ void bind_frame_guard(py::module_& module) {
   py::class_<FrameGuard>(module, "FrameGuard")
       .def(py::init<const py::list&, py::dict>())
       .def("first_failure", &FrameGuard::first_failure)
-      .def("__call__", [](FrameGuard& self, const py::object& locals) { return self.first_failure(locals) == 0; });
+      .def("__call__",
+           [](FrameGuard& self, const py::object& locals) { return self.first_failure(locals) == 0; });
 }
 
 }  // namespace firesteel

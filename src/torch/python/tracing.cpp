@@ -101,11 +101,15 @@ std::vector<Inferred> PythonTrace::infer_elsewhere(const c10::OperatorHandle& op
 
 void bind_trace(py::module_& module) {
   py::class_<Settings>(module, "Settings")
-      .def(py::init<bool, std::vector<std::string>, std::vector<std::vector<int64_t>>, std::shared_ptr<cache::Store>>())
-      .def_property_readonly("kernels_compiled", [](const Settings& self) { return self.progress->kernels_compiled.load(); })
-      .def_property_readonly("kernels_loaded", [](const Settings& self) { return self.progress->kernels_loaded.load(); })
-      .def_property_readonly("sizes_done", [](const Settings& self) { return self.progress->sizes_done.load(); });
-module.def("use_seed", [](const at::Tensor& seed) {
+      .def(py::init<bool, std::vector<std::string>, std::vector<std::vector<int64_t>>,
+                    std::shared_ptr<cache::Store>>())
+      .def_property_readonly("kernels_compiled",
+                             [](const Settings& self) { return self.progress->kernels_compiled.load(); })
+      .def_property_readonly("kernels_loaded",
+                             [](const Settings& self) { return self.progress->kernels_loaded.load(); })
+      .def_property_readonly("sizes_done",
+                             [](const Settings& self) { return self.progress->sizes_done.load(); });
+  module.def("use_seed", [](const at::Tensor& seed) {
     TORCH_CHECK(current_recorder() != nullptr,
                 "create_graph=True cannot repeat the random numbers of a graph that is not traced");
     current_recorder()->use_seed(seed);
@@ -127,7 +131,7 @@ module.def("use_seed", [](const at::Tensor& seed) {
       .def("set_source",
            [](PythonTrace& self, std::shared_ptr<SourceLine> source) { self.set_source(std::move(source)); })
       .def("depend_on_offsets", &PythonTrace::depend_on_offsets)
-.def("split_at", &PythonTrace::split_at)
+      .def("split_at", &PythonTrace::split_at)
       .def("set_checkpoint", &PythonTrace::set_checkpoint)
       .def("capture", &PythonTrace::capture)
       .def("item", &PythonTrace::item)

@@ -34,8 +34,9 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
     Prepared& prepared = prepared_.emplace_back(Prepared{c10::Device(step.device)});
     if (call == nullptr) continue;
     if (call->bodies.empty()) prepared.op = find_op(call->op);
-    for (const auto& body : call->bodies) prepared.bodies.push_back(std::make_shared<Executable>(*body, settings));
-}
+    for (const auto& body : call->bodies)
+      prepared.bodies.push_back(std::make_shared<Executable>(*body, settings));
+  }
   for (const auto& [device, used] : kernel_uses()) {
     std::vector<NamedKernel> kernels;
     for (const int kernel : used) kernels.push_back(named(program_.kernels[kernel]));
@@ -44,7 +45,7 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
     const auto loaded = compile_kernels(*generator_for(device, target), kernels,
                                         ceil_div(compile_threads(target), settings.programs_at_once),
                                         settings.store.get(), *settings.progress);
-kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
+    kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
     auto& table = kernels_[device.index() + 1];
     table.resize(program_.kernels.size());
     for (size_t k = 0; k < used.size(); ++k) table[used[k]] = loaded[k];

@@ -49,7 +49,6 @@ class Executable {
     return *kernels_[device.index() + 1][launch.kernel];
   }
 
-  
   int64_t cuda_graphs() const;
   /// The generated code of each kernel.
   std::vector<std::string> listings() const;
@@ -63,7 +62,7 @@ class Executable {
   std::vector<Prepared> prepared_;
   std::vector<c10::Device> devices_;
   std::vector<std::vector<std::shared_ptr<const LoadedKernel>>> kernels_;  // for the CPU, then for each GPU
-  
+
   std::vector<std::unique_ptr<SegmentGraphs>> segments_;
 };
 

@@ -179,11 +179,14 @@ FixedSizes Signature::fixed_to(std::span<const int64_t> values) const {
   FixedSizes fixed;
   for (const Expr& symbol : dynamic) {
     const int id = symbol.as_atom()->id;
-    const size_t place = values.size() < dynamic.size() ? std::ranges::find(traced, values_[id]) - traced.begin() : traced.size();
+    const size_t place = values.size() < dynamic.size()
+                             ? std::ranges::find(traced, values_[id]) - traced.begin()
+                             : traced.size();
     if (place == traced.size()) traced.push_back(values_[id]);
     if (place < values.size()) fixed.emplace_back(id, values[place]);
   }
-  require(traced.size() == values.size(), "the graph has ", dynamic.size(), " dynamic sizes, and so takes tuples of that many");
+  require(traced.size() == values.size(), "the graph has ", dynamic.size(),
+          " dynamic sizes, and so takes tuples of that many");
   for (const auto& [id, value] : fixed)
     require(Range{value, value}.within(symbols_[id].range().low, symbols_[id].range().high),
             "Dynamo's graph is for sizes from ", symbols_[id].range().low, " on");

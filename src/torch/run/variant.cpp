@@ -3,9 +3,9 @@
 #include <chrono>
 
 #include "passes/passes.h"
+#include "support/parallel.h"
 #include "torch/conversions.h"
 #include "torch/run/host.h"
-#include "support/parallel.h"
 
 namespace firesteel {
 namespace {
@@ -13,10 +13,12 @@ namespace {
 using Observer = FunctionRef<void(std::string_view stage, const Graph* graph)>;
 
 /// Takes ATen graphs to machine code. Without training, `parts` is a forward graph alone.
-Code compile(Partition parts, const TracedGraph& traced, Assumptions& assume, const Settings& settings, Observer after) {
+Code compile(Partition parts, const TracedGraph& traced, Assumptions& assume, const Settings& settings,
+             Observer after) {
   PassContext context{assume, host_capabilities()};
   const auto lower = [&](Graph& graph) {
-    run_passes(graph, context, settings.disabled_passes, [&](const Pass& pass, const Graph&) { after(pass.name, &graph); });
+    run_passes(graph, context, settings.disabled_passes,
+               [&](const Pass& pass, const Graph&) { after(pass.name, &graph); });
   };
   if (traced.training) {
     lower(parts.backward);
@@ -25,15 +27,18 @@ Code compile(Partition parts, const TracedGraph& traced, Assumptions& assume, co
   lower(parts.forward);
   Program program = schedule(parts.forward, context.capabilities);
   after("schedule", nullptr);
-  Code code{.symbol_count = assume.symbols().size(), .executable = std::make_unique<Executable>(std::move(program), settings)};
+  Code code{.symbol_count = assume.symbols().size(),
+            .executable = std::make_unique<Executable>(std::move(program), settings)};
   if (traced.training)
-    code.backward = std::make_shared<Backward>(std::move(parts), code.executable->program(), traced, context.capabilities, settings);
+    code.backward = std::make_shared<Backward>(std::move(parts), code.executable->program(), traced,
+                                               context.capabilities, settings);
   after("generate code", nullptr);
   return code;
 }
 
 Partition specialized(const Partition& parts, const FixedSizes& sizes) {
-  return {specialized(parts.forward, sizes), specialized(parts.backward, sizes), parts.saved, parts.watched, parts.seeds};
+  return {specialized(parts.forward, sizes), specialized(parts.backward, sizes), parts.saved, parts.watched,
+          parts.seeds};
 }
 
 }  // namespace
@@ -42,7 +47,6 @@ bool Code::serves(std::span<const int64_t> values) const {
   return std::ranges::all_of(sizes, [&](const auto& fixed) { return values[fixed.first] == fixed.second; }) &&
          std::ranges::all_of(guards, [&](const Expr& guard) { return guard.evaluate(values) != 0; });
 }
-
 
 Variant::Variant(const TracedGraph& traced)
     : signature_(traced.signature),
@@ -84,10 +88,11 @@ Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& st
   }
   run_stage("forward", parts.forward);
   const Partition general = settings.compile_sizes.empty() ? Partition() : specialized(parts, {});
-  codes_.push_back(compile(std::move(parts), traced, *traced.assume, settings, [&](std::string_view stage, const Graph* graph) {
-    lap(stage);
-    if (graph != nullptr) stages.after_lowering_pass(stage, *graph);
-  }));
+  codes_.push_back(compile(std::move(parts), traced, *traced.assume, settings,
+                           [&](std::string_view stage, const Graph* graph) {
+                             lap(stage);
+                             if (graph != nullptr) stages.after_lowering_pass(stage, *graph);
+                           }));
   signature_.guards = traced.assume->guards();
   if (!settings.compile_sizes.empty() && !signature_.dynamic_sizes().empty()) {
     add_codes_for_sizes(general, traced, settings);
@@ -96,7 +101,8 @@ Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& st
   symbol_count_ = std::ranges::max_element(codes_, {}, &Code::symbol_count)->symbol_count;
 }
 
-void Variant::add_codes_for_sizes(const Partition& parts, const TracedGraph& traced, const Settings& settings) {
+void Variant::add_codes_for_sizes(const Partition& parts, const TracedGraph& traced,
+                                  const Settings& settings) {
   const size_t count = settings.compile_sizes.size();
   const int64_t threads = compile_threads(Target::Cuda);
   Settings each = settings;
@@ -107,7 +113,8 @@ void Variant::add_codes_for_sizes(const Partition& parts, const TracedGraph& tra
     try {
       const FixedSizes sizes = signature_.fixed_to(settings.compile_sizes[k]);
       Assumptions assume(traced.assume->symbols());
-      codes[k] = compile(specialized(parts, sizes), traced, assume, each, [](std::string_view, const Graph*) {});
+      codes[k] =
+          compile(specialized(parts, sizes), traced, assume, each, [](std::string_view, const Graph*) {});
       codes[k].sizes = sizes;
       codes[k].guards = assume.guards();
     } catch (const std::runtime_error& error) {  // an op may be invalid at just this size
@@ -130,7 +137,8 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
     tensor_at(position).mutable_data_ptr();
     tensor_at(position).unsafeGetTensorImpl()->bump_version();
   }
-  const Code& code = *std::find_if(codes_.rbegin(), codes_.rend(), [&](const Code& each) { return each.serves(sizes); });
+  const Code& code =
+      *std::find_if(codes_.rbegin(), codes_.rend(), [&](const Code& each) { return each.serves(sizes); });
   std::vector<at::Tensor> inputs;
   inputs.reserve(code.executable->program().buffers.size());
   for (const int position : input_arguments_) inputs.push_back(tensor_at(position));

@@ -1,10 +1,10 @@
 // One compiled form of a Dynamo graph, for the calls that meet its signature.
 #pragma once
 
+#include "ir/specialize.h"
 #include "torch/run/backward.h"
 #include "torch/run/executable.h"
 #include "torch/trace/trace.h"
-#include "ir/specialize.h"
 
 namespace firesteel {
 
@@ -41,7 +41,7 @@ class Variant {
 
   const std::vector<at::Tensor>& captured() const { return captured_; }
   size_t size_count() const { return symbol_count_ + 2; }
-/// `args` ends with the captured tensors.
+  /// `args` ends with the captured tensors.
   bool matches(Arguments args, std::span<int64_t> sizes) const { return signature_.matches(args, sizes); }
   std::vector<Returned> run(Arguments args, std::span<int64_t> sizes) const;
 
@@ -49,9 +49,8 @@ class Variant {
   const std::vector<Code>& codes() const { return codes_; }
   /// Why some of `compile_sizes` got no program.
   const std::vector<std::string>& skipped_sizes() const { return skipped_sizes_; }
-const Sizes& guards() const { return signature_.guards; }
+  const Sizes& guards() const { return signature_.guards; }
   const std::vector<StageTime>& times() const { return times_; }
-  
 
  private:
   void add_codes_for_sizes(const Partition& parts, const TracedGraph& traced, const Settings& settings);

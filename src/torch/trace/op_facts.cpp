@@ -34,7 +34,9 @@ std::optional<c10::OperatorHandle> find_functional(const c10::FunctionSchema& sc
 OpFacts::OpFacts(const c10::OperatorHandle& op, std::span<const std::string> splitting_ops)
     : name(c10::toString(op.operator_name())),
       definition(op_table().find(name)),
-      is_splitting(std::ranges::any_of(splitting_ops, [&](const std::string& each) { return each == name || each == op.schema().name(); })),
+      is_splitting(std::ranges::any_of(
+          splitting_ops,
+          [&](const std::string& each) { return each == name || each == op.schema().name(); })),
       is_composite(definition == nullptr && !is_splitting &&
                    op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
                    !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&

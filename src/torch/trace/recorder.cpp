@@ -188,7 +188,8 @@ Value* Recorder::seed_on(const std::string& device) {
 
 std::optional<std::vector<TensorType>> Recorder::infer(const OpFacts& facts, Node& node) {
   if (facts.is_splitting) node.fallback_reason = kSplittingOp;
-  if (facts.is_splitting || (facts.definition && facts.definition->is_library && !facts.definition->types)) return std::nullopt;
+  if (facts.is_splitting || (facts.definition && facts.definition->is_library && !facts.definition->types))
+    return std::nullopt;
   const size_t given = node.args.size();
   try {
     const std::string device = device_of(facts, node);
@@ -208,7 +209,8 @@ Recorder::Values Recorder::run(const c10::OperatorHandle& op, const Values& args
   const OpFacts& facts = facts_of(op);
   if (std::optional<Values> results = run_special(facts, args)) return *std::move(results);
   if (facts.changes_layout || (facts.definition && facts.definition->view)) return run_view(op, args);
-  if (facts.functional && !facts.is_splitting && (!facts.has_effects || facts_of(*facts.functional).definition)) {
+  if (facts.functional && !facts.is_splitting &&
+      (!facts.has_effects || facts_of(*facts.functional).definition)) {
     const bool has_out = op.schema().arguments().back().is_out();
     if (facts_of(*facts.functional).definition || (has_out && !facts_of(*facts.functional).is_composite))
       return run_through_functional(op, args);
