@@ -4,17 +4,14 @@ python benchmarks/dynamic_sizes.py [--device cuda] [bert gpt2]
 """
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
 
 import torch
 import torch._dynamo
 
+from processes import empty_caches
 from workloads import WORKLOADS
 
 SHAPES = [(2, 48), (3, 19), (2, 77), (2, 128), (4, 100), (2, 301)]
@@ -67,20 +64,8 @@ def main() -> None:
     )
     for name in options.workloads:
         for contender in CONTENDERS:
-            with tempfile.TemporaryDirectory() as cache:
-                empty = dict.fromkeys(
-                    ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FIRESTEEL_CACHE_DIR"), cache
-                )
-                command = [
-                    sys.executable,
-                    __file__,
-                    name,
-                    "--device",
-                    options.device,
-                    "--contender",
-                    contender,
-                ]
-                subprocess.run(command, env=os.environ | empty, check=True)
+            with empty_caches() as run:
+                run(__file__, name, "--device", options.device, "--contender", contender)
 
 
 if __name__ == "__main__":

@@ -147,6 +147,8 @@ class Fingerprints:
             return str(op) if is_builtin else [self.op(getattr(op, name)) for name in sorted(op.overloads())]
         fake = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
         kernel = getattr(fake, "func", None)
+        if isinstance(kernel, types.FunctionType) and "_check_pystubs_once" in kernel.__qualname__:
+            kernel = inspect.getclosurevars(kernel).nonlocals["func"]  # the wrapper notes its first call
         return str(op._schema), isinstance(kernel, types.FunctionType) and self.function(
             kernel, is_opaque=True
         )
