@@ -26,7 +26,7 @@ lint: build
 	clang-tidy-$(LLVM) --quiet $(filter examples/%,$(CXX_FILES)) -- -std=c++20 -Isrc '-DFIRESTEEL_INTERFACE=""'
 
 format: .venv/ready
-	clang-format-$(LLVM) -i $(CXX_FILES)
+	@clang-format-$(LLVM) -i $(CXX_FILES)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
-from workloads import FirstOutput, Workload, tokens
+from workloads import FirstOutput, Workload, bert, decode_1b, tokens
 
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {}
 
@@ -50,6 +50,19 @@ def unet(gpu: bool) -> Workload:
     return Workload(Denoiser(), lambda: (torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))))
 
 
+def add_quantized(build: Callable[[bool], Workload]) -> None:
+    def quantized(gpu: bool) -> Workload:
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        work = build(gpu)
+        quantize_(work.module, Int8WeightOnlyConfig(set_inductor_config=False))
+        return work
+
+    WORKLOADS[f"{build.__name__}_int8"] = quantized
+
+
+add_quantized(decode_1b)
+add_quantized(bert)
 add_image_model("mobilenet_v2", "mobilenetv2_100", 4)
 add_image_model("convnext", "convnext_tiny", 1)
 add_image_model("resnet18", "resnet18", 3)

@@ -52,6 +52,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         return backend(graph, example_inputs, **settings)
 
     fn = getattr(fn, "_orig_mod", None) or getattr(fn, "_torchdynamo_orig_callable", fn)
+    # Where PyTorch allows it, this does not count towards the function's limit of recompilations.
+    apart: dict[str, Any] = dict.fromkeys(
+        {"isolate_recompiles"} & {*inspect.signature(torch.compile).parameters}, True
+    )
     with recording() as graphs:
-        torch.compile(fn, backend=fresh_backend, dynamic=False)(*args, **kwargs)
+        torch.compile(fn, backend=fresh_backend, dynamic=False, **apart)(*args, **kwargs)
     return Explanation(graphs)

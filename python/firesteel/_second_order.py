@@ -1,4 +1,4 @@
-"""Gradients that can be differentiated in turn, for `create_graph=True`."""
+"""The backwards that were not traced: for `create_graph=True`, and for gradients of another subclass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from firesteel import _core
+from firesteel._subclasses import Structure, is_wrapper, parts_of
+
+MOST_KINDS = 16
 
 
 def as_graph(function: Callable[..., Any], count: int) -> GraphModule:
@@ -31,20 +34,30 @@ class Rerun:
         self.objects = {
             k: x for k, x in enumerate(args) if not isinstance(x, Tensor | int | float) or type(x) is bool
         }
-        self.compiled: Callable[..., Any] | None = None
+        self.compiled: list[tuple[object, Callable[..., Any]]] = []
 
     def __call__(
         self, args: list[Any], seeds: list[Tensor], tangents: list[Tensor | None]
     ) -> list[Tensor | None]:
         if self.training.reads_what_it_overwrites:
             raise RuntimeError(
-                "create_graph=True needs the inputs of a compiled graph that has changed them in place"
+                "create_graph=True, or a gradient of another tensor subclass than its output, needs the "
+                "inputs of a compiled graph that has changed them in place"
             )
         flat = [*(self.objects.get(k, x) for k, x in enumerate(args[: self.count])), *seeds, *tangents]
-        self.compiled = self.compiled or self.compile_graph(as_graph(self.gradients, len(flat)))
-        return list(self.compiled(*flat))
+        kinds = torch.is_grad_enabled(), [Structure(each) for each in tangents]
+        compiled = next((each for known, each in self.compiled if known == kinds), None)
+        if compiled is None:
+            compiled = self.compile_graph(as_graph(self.gradients, len(flat)))
+            self.compiled = [(kinds, compiled), *self.compiled[:MOST_KINDS]]
+        return list(compiled(*flat))
 
     def gradients(self, *flat: Any) -> tuple[Tensor | None, ...]:
+        creates_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            return torch.autograd.grad(*self.forward(*flat), create_graph=creates_graph, allow_unused=True)
+
+    def forward(self, *flat: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         training, args = self.training, list(flat[: self.count])
         first_tangent = len(flat) - len(training.differentiable)
         for seed in flat[self.count : first_tangent]:
@@ -59,10 +72,12 @@ class Rerun:
             x for x in self.graph(*args) if isinstance(x, Tensor | torch.SymInt | torch.SymBool)
         ]
 
+        results[:0] = [part for each in results if is_wrapper(each) for part in parts_of(each)]
+
         outputs, tangents = [], []
         for source, tangent in zip(training.differentiable, flat[first_tangent:], strict=True):
             if tangent is not None:
                 output = args[source.position] if source.is_argument else results[source.position]
                 outputs.append(output._base if source.is_base else output)
                 tangents.append(tangent)
-        return torch.autograd.grad(outputs, inputs, tangents, create_graph=True, allow_unused=True)
+        return outputs, inputs, tangents

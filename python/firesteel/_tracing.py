@@ -25,6 +25,7 @@ from firesteel._pre_grad import run_pre_grad
 from firesteel._progress import progress_shown
 from firesteel._second_order import Rerun
 from firesteel._splitting import require_ops
+from firesteel._subclasses import Arguments, Subclasses, open_tangents
 
 Completion = Callable[[Sequence[Any]], Sequence[Any]]
 TRACED_TYPES = (torch.Tensor, torch.SymInt, torch.SymBool)
@@ -65,6 +66,7 @@ def autograd_on_this_thread() -> Iterator[None]:
 @dataclass
 class Attempt:
     interpreter: Interpreter
+    subclasses: Subclasses
     completion: Completion | None = None
     problem: str | None = None
     why_fixed: str | None = None
@@ -89,29 +91,31 @@ def completion_for(outputs: Sequence[Any], grad_mode: bool | None) -> Completion
 
 def trace_graph(
     graph: GraphModule,
-    args: tuple[Any, ...],
+    args: Arguments,
     dynamism: list[Dynamism],
     changing: list[int],
     overlaps: list[_core.Overlap],
     splitting_ops: Sequence[str],
 ) -> Attempt:
-    trace = _core.Trace(args, dynamism, overlaps, changing, FakeInference())
+    subclasses = Subclasses(args)
+    trace = _core.Trace(tuple(args.values), dynamism, overlaps, changing, FakeInference(), subclasses)
     interpreter = Interpreter(trace, splitting_ops)
     grad_mode, ambient = torch.is_grad_enabled(), ambient_state()
     try:
         inputs = trace.inputs()
         with state_restored(), autograd_on_this_thread(), trace:
-            outputs = interpreter.run(graph, inputs)
+            outputs = interpreter.run(graph, subclasses.inputs(trace, inputs))
+            subclasses.require_unchanged()
             if ambient_state() != ambient:
-                return Attempt(interpreter, problem="it leaves autocast or determinism switched")
+                return Attempt(interpreter, subclasses, problem="it leaves autocast or determinism switched")
             new_grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
         if (found := trace.overlaps_found()) != overlaps:
             return trace_graph(graph, args, [], changing, found, splitting_ops)
         with autograd_on_this_thread():
             trace.finish([x for x in outputs if isinstance(x, TRACED_TYPES)])
     except Exception as error:  # if the program itself is at fault, running it raises that again
-        return Attempt(interpreter, problem=interpreter.describe(error))
-    return Attempt(interpreter, completion_for(outputs, new_grad_mode))
+        return Attempt(interpreter, subclasses, problem=interpreter.describe(error))
+    return Attempt(interpreter, subclasses, completion_for(outputs, new_grad_mode))
 
 
 class VariantBuilder:
@@ -125,8 +129,9 @@ class VariantBuilder:
         self.first_floats: dict[int, float] = {}
         self.changing_floats: set[int] = set()
 
-    def __call__(self, args: tuple[Any, ...]) -> tuple[_core.Variant, Callable[..., Any] | None]:
-        """Gives a variant, and what completes its outputs, or runs in its place if it is untraced."""
+    def __call__(self, given: tuple[Any, ...]) -> tuple[_core.Variant, Callable[..., Any] | None, list[Any]]:
+        """Gives a variant, what completes its outputs or runs in its place, and where its parts are."""
+        args = Arguments(given)
         dump = Dump(self.options.dump_dir) if self.options.dump_dir else None
         compilation = None
         try:
@@ -139,20 +144,22 @@ class VariantBuilder:
         _stats.record(compilation)
         if compilation.untraced:
             self.warn(compilation.untraced)
-        return result[0], result[1]
+        return result[0], result[1], args.fetches
 
-    def build(self, args: tuple[Any, ...], runner: PassRunner) -> tuple[_stats.Compilation, Any, Any]:
-        changing, splitting_ops = self.changing_elements(args), self.options.splitting_ops
+    def build(self, args: Arguments, runner: PassRunner) -> tuple[_stats.Compilation, Any, Any]:
+        given, splitting_ops = args.values[: args.count], self.options.splitting_ops
+        changing = self.changing_elements(args.values)
+        dynamism = [self.dynamism[position].get(path, []) for position, path in args.origins]
 
         def survey(graph: GraphModule) -> Interpreter | None:
             with torch.no_grad():
-                attempt = trace_graph(graph, args, self.dynamism, changing, [], splitting_ops)
+                attempt = trace_graph(graph, args, dynamism, changing, [], splitting_ops)
             return None if attempt.problem else attempt.interpreter
 
-        graph = run_pre_grad(self.graph, args, runner, survey)
+        graph = run_pre_grad(self.graph, given, runner, survey)
         began = time.perf_counter()
-        attempt = trace_graph(graph, args, self.dynamism, changing, [], splitting_ops)
-        if attempt.problem and (changing or any(map(any, self.dynamism))):
+        attempt = trace_graph(graph, args, dynamism, changing, [], splitting_ops)
+        if attempt.problem and (changing or any(map(any, dynamism))):
             # Some code takes only concrete numbers. If that is not the trouble, keep the wider signature.
             concrete = trace_graph(graph, args, [], [], [], splitting_ops)
             concrete.why_fixed = attempt.problem
@@ -165,7 +172,10 @@ class VariantBuilder:
         variant, settings = self.compile(trace, runner)
         if training := variant.training():
             plain = dataclasses.replace(self.options, passes={}, check_passes=False, compile_sizes=())
-            variant.set_rerun(Rerun(graph, args, training, functools.partial(compile_graph, options=plain)))
+            variant.set_backward_helpers(
+                Rerun(graph, given, training, functools.partial(compile_graph, options=plain)),
+                functools.partial(open_tangents, attempt.subclasses.tangents),
+            )
         for stage, taken in variant.times().items():
             runner.seconds[stage] += taken
         compilation = _stats.Compilation(
@@ -197,7 +207,7 @@ class VariantBuilder:
             )
         return variant, settings
 
-    def changing_elements(self, args: tuple[Any, ...]) -> list[int]:
+    def changing_elements(self, args: Sequence[Any]) -> list[int]:
         """Dynamo passes floats as tensors, most of which never change. Each is a constant until it does."""
         integers = []
         for position, arg in enumerate(args):

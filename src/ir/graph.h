@@ -113,6 +113,11 @@ inline constexpr std::string_view kBranchOp = "flow::cond";
 /// (condition graph, body graph, operands). The results are the first operands, as the body last left them.
 inline constexpr std::string_view kLoopOp = "flow::while";
 
+/// Gives its operand, once the collective that writes it has ended.
+inline constexpr std::string_view kWaitOp = "_c10d_functional::wait_tensor";
+inline bool is_collective(std::string_view op) { return op.starts_with("_c10d_functional::"); }
+inline bool starts_collective(std::string_view op) { return is_collective(op) && op != kWaitOp; }
+
 /// The fallback reason of an op that the user wants run as it is, outside CUDA graphs.
 inline constexpr std::string_view kSplittingOp = "it is one of splitting_ops";
 

@@ -51,7 +51,7 @@ void decompose(Graph& graph, PassContext& context) {
       if (arg.is<Subgraph>()) decompose(*arg.as<Subgraph>(), context);
     }
     if (node->primitive == Primitive::None && node->fallback_reason.empty() && !op_table().find(node->op) &&
-        !node->op.starts_with("flow::"))
+        !node->op.starts_with("flow::") && !is_collective(node->op))
       node->fallback_reason = "it has no lowering";
 
     Call call(Builder(graph, context.assume, {node->origin.source, node->op, node->origin.is_backward},

@@ -40,6 +40,8 @@ inline constexpr std::array kRewrites = {
 
 void remove_dead_code(Graph& graph, PassContext& context);
 void merge_common_subexpressions(Graph& graph, PassContext& context);
+/// Starts collectives early, and waits for them late.
+void overlap_collectives(Graph& graph, PassContext& context);
 /// Moves an activation into the cuBLAS product before it.
 void fuse_activations(Graph& graph, PassContext& context);
 /// Replaces ATen ops by primitives. What remains is called through the dispatcher.

@@ -11,6 +11,7 @@ std::span<const Pass> lowering_passes() {
   static constexpr Pass kCommon{"merge_common_subexpressions", merge_common_subexpressions};
   static constexpr std::array kPipeline = {
       Pass{"fuse_activations", fuse_activations},
+      Pass{"overlap_collectives", overlap_collectives, true},
       Pass{"decompose", decompose, true},
       kDeadCode,
       Pass{"fold_constants", fold_constants},

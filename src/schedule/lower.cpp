@@ -1,6 +1,7 @@
 // Turns each value that needs memory into a task, and chooses its layout.
 #include <algorithm>
 
+#include <unordered_map>
 #include "schedule/inliner.h"
 #include "schedule/materialization.h"
 
@@ -266,6 +267,9 @@ class Lowerer {
         if (mutates) call.mutated.push_back(updated.back().buffer);
       }
     }
+    // A collective reads its operands until it ends, so its wait counts as a use of them.
+    if (node.op == kWaitOp)
+      std::ranges::copy(in_flight_[call.operands[0].buffer], std::back_inserter(call.operands));
     Node without_values{.args = node.args};
     without_values.replace_operands([](Value*) { return nullptr; });
     if (call.bodies.empty()) call.args = std::move(without_values.args);
@@ -276,6 +280,8 @@ class Lowerer {
           k < returned ? new_buffer(result->type, result->type.strides) : updated[k - returned];
       if (k < returned) call.results.push_back(placements_[result->id]->buffer);
     }
+    for (const int result : starts_collective(node.op) ? call.results : std::vector<int>())
+      in_flight_[result] = call.operands;
     task.call = std::move(call);
     plan_.tasks.push_back(std::move(task));
   }
@@ -315,6 +321,7 @@ class Lowerer {
   const Graph& graph_;
   std::vector<Materialization> choices_;
   Placements placements_;
+  std::unordered_map<int, std::vector<View>> in_flight_;  // the operands of each collective, by its result
   Plan plan_;
 };
 

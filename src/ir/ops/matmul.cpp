@@ -19,6 +19,35 @@ bool is_thin(Tensor a) {
   return a.size(1).hint() <= kFewRows;
 }
 
+/// Quantised weights as they are stored, if `x` only converts them, which is exact.
+std::optional<Tensor> stored_bytes(Tensor x) {
+  if (x.dtype() == DType::I8) return x;
+  const Node* view = as_view(x.value);
+  const Node* map = made_by(x.value, Primitive::Map);
+  if (!is_float(x.dtype()) || (view == nullptr && (map == nullptr || scalar_op_of(*map) != ScalarOp::Cast)))
+    return std::nullopt;
+  const std::optional<Tensor> source =
+      stored_bytes(x.builder->wrap(view ? view->operand(0) : map->operand(1)));
+  return source && view ? reindex(*source, x.sizes(), view->args[1].sizes()) : source;
+}
+
+/// The memory that computing all of `value` reads.
+int64_t bytes_behind(const Value* value, int depth) {
+  if (constant_of(value)) return 0;
+  if (depth == 0 || (!as_view(value) && !made_by(value, Primitive::Map)))
+    return value->type.numel().hint() * byte_size(value->type.dtype);
+  int64_t bytes = 0;
+  for (const Value* operand : value->producer->operands()) bytes += bytes_behind(operand, depth - 1);
+  return bytes;
+}
+
+/// Whether it is computed, with scales and zero points, from far less than it would take to store.
+bool is_dequantised(const Value* value) {
+  constexpr int kMostSteps = 12;
+  while (const Node* view = as_view(value)) value = view->operand(0);
+  return made_by(value, Primitive::Map) && 4 * bytes_behind(value, kMostSteps) <= 3 * bytes_behind(value, 0);
+}
+
 /// The shapes of the two factors, from the first argument that is one.
 struct Form {
   int first;
@@ -32,7 +61,7 @@ bool suits_cuda_loops(const Call& call, Form form, Tensor a, Tensor b) {
   constexpr int64_t kSmallProduct = int64_t{1} << 18;
   const TensorType& right = call.type(form.first + 1);
   const bool runs_along_sum = right.strides[std::max(right.rank() - 2, 0)] == 1;
-  return (a.size(1) == 1 && runs_along_sum) ||
+  return ((a.size(1) == 1 || (is_thin(a) && is_dequantised(b.value))) && runs_along_sum) ||
          (b.size(2) == 1 && call.type(form.first).strides.back() == 1) ||
          (a.numel() * b.size(2)).hint() <= kSmallProduct;
 }
@@ -142,6 +171,27 @@ Tensor product_op(Call& call, Form form) {
   return cast(finish_product(call, form, reshape(batched_product(call, a, b), sizes)), dtype);
 }
 
+Tensor sum_of_products(Tensor a, Tensor b, DType dtype) {
+  const Tensor rows = reshape(cast(a, dtype), {a.size(0), a.size(1), 1, a.size(2)});
+  const Tensor columns = reshape(transpose(cast(b, dtype), 1, 2), {b.size(0), 1, b.size(2), b.size(1)});
+  return reduce(Combiner::Sum, rows * columns, {3}, false);
+}
+
+Tensor integer_product(Call& call) {
+  const Tensor a = call.tensor(0);
+  const Tensor b = call.tensor(1);
+  require(a.rank() == 2 && b.rank() == 2 &&
+              (a.dtype() == DType::I8 || (a.dtype() == DType::U8 && call.on_cpu())) &&
+              b.dtype() == DType::I8 && call.assume().same(a.size(1), b.size(0)),
+          "it is lowered for int8 matrices that fit");
+  const Sizes sizes{a.size(0), b.size(1)};
+  const Tensor rows = reshape(a, {1, a.size(0), a.size(1)});
+  if (!call.on_cpu() || !is_thin(rows))
+    return call.call_library(call.node().op, call.args_in_eager_layout(),
+                             {call.type_for(DType::I32, sizes)})[0];
+  return reshape(sum_of_products(rows, reshape(b, {1, b.size(0), b.size(1)}), DType::I32), sizes);
+}
+
 }  // namespace
 
 bool has_own_matrix_kernels(const Call& call, DType dtype) {
@@ -150,12 +200,14 @@ bool has_own_matrix_kernels(const Call& call, DType dtype) {
 }
 
 Tensor batched_product(Call& call, Tensor a, Tensor b) {
-  if (!call.generates_cuda() && compute_type(a.dtype()) == DType::F32 && !is_tiny(a, b)) {
-    return call.emit(Primitive::Matmul, {a.value, b.value}, DType::F32, {a.size(0), a.size(1), b.size(2)});
-  }
-  const Tensor rows = reshape(widen(a), {a.size(0), a.size(1), 1, a.size(2)});
-  const Tensor columns = reshape(transpose(widen(b), 1, 2), {b.size(0), 1, b.size(2), b.size(1)});
-  return reduce(Combiner::Sum, rows * columns, {3}, false);
+  const DType dtype = compute_type(a.dtype());
+  a = stored_bytes(a).value_or(a);
+  b = stored_bytes(b).value_or(b);
+  // A loop of our own reads quantised weights in any format.
+  if (call.generates_cuda() || dtype != DType::F32 || is_tiny(a, b) ||
+      (is_thin(a) && is_dequantised(b.value)))
+    return sum_of_products(a, b, dtype);
+  return call.emit(Primitive::Matmul, {a.value, b.value}, DType::F32, {a.size(0), a.size(1), b.size(2)});
 }
 
 void define_matmul(OpTable& table) {
@@ -169,6 +221,8 @@ void define_matmul(OpTable& table) {
   define({"addmv"}, {1, 2, 1});
   define({"addmm", "_addmm_activation"}, {1, 2, 2});
   define({"baddbmm"}, {1, 3, 3});
+  table.define({"_int_mm"}, integer_product);
+  table.define_library({"_scaled_mm"});
 }
 
 }  // namespace firesteel

@@ -24,6 +24,7 @@ inline void with_constant(int64_t count, const Body& body) {
 template <class Body>
 inline void with_elements(const Rows& rows, const Body& body) {
   if (rows.dtype == DType::F32) return body(static_cast<const float*>(rows.data));
+  if (rows.dtype == DType::I8) return body(static_cast<const int8_t*>(rows.data));
   if (rows.dtype == DType::BF16) return body(static_cast<const Bfloat16*>(rows.data));
   body(static_cast<const Float16*>(rows.data));
 }

@@ -11,7 +11,7 @@ namespace firesteel::cpu {
 /// Baseline is NEON on Arm, and SSE2 on x86.
 enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
 
-/// Rows of float32, bfloat16 or float16 elements. Each row is contiguous.
+/// Rows of float32, bfloat16, float16 or int8 elements. Each row is contiguous.
 struct Rows {
   const void* data;
   DType dtype;

@@ -109,6 +109,16 @@ inline Floats load(const Float16* source) {
   return __builtin_convertvector(read<VectorOf<_Float16>::Type>(source), Floats);
 #endif
 }
+inline Floats load(const int8_t* source) {
+#if defined(__AVX512F__)
+  const auto widened = reinterpret_cast<Ints>(_mm512_maskz_cvtepi8_epi32(0xFFFF, read<__m128i>(source)));
+#elif defined(__AVX2__)
+  const auto widened = reinterpret_cast<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(source))));
+#else
+  const auto widened = __builtin_convertvector(read<VectorOf<int8_t>::Type>(source), Ints);
+#endif
+  return __builtin_convertvector(widened, Floats);
+}
 /// Plain integers ride in the lanes unconverted.
 template <class Bits>
   requires std::is_unsigned_v<Bits>

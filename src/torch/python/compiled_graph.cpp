@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <pybind11/functional.h>
+#include <torch/csrc/utils/python_symnode.h>
 #include "support/text.h"
 #include "torch/python/python.h"
 #include "torch/run/host.h"
@@ -12,12 +13,33 @@
 namespace firesteel {
 namespace {
 
+/// The position and type of a wrapper, an attribute of it, and the position of that among the arguments.
+using Fetch = std::tuple<size_t, py::object, py::object, size_t>;
+
+/// Appends the tensors that wrappers are made of. Dynamo has guarded their names and the metadata.
+bool add_parts(const std::vector<Fetch>& fetches, const py::args& given, std::vector<Argument>& args) {
+  std::vector<py::object> parts;
+  const auto at = [&](size_t position) {
+    return position < given.size() ? py::handle(PyTuple_GET_ITEM(given.ptr(), position))
+                                   : parts[position - given.size()];
+  };
+  for (const auto& [wrapper, type, name, position] : fetches) {
+    if (!py::type::handle_of(at(wrapper)).is(type)) return false;
+    py::object part = py::getattr(at(wrapper), name, py::none());
+    if (position < args.size() ? !part.is(at(position)) : !THPVariable_Check(part.ptr())) return false;
+    if (position < args.size()) continue;
+    args.emplace_back(THPVariable_Unpack(part.ptr()));
+    parts.push_back(std::move(part));
+  }
+  return true;
+}
+
 /// Picks the variant that suits a call, and has one built if none does. Its state changes only
 /// under the GIL.
 class CompiledGraph {
  public:
   /// `build(args)` gives a variant, and what turns its outputs into those of Dynamo's graph, or None.
-  /// For a variant that was not traced, it gives the graph to run instead.
+  /// For a variant that was not traced, it gives the graph to run instead. Last come its fetches.
   CompiledGraph(py::function build, py::function eager)
       : build_(std::move(build)), eager_(std::move(eager)) {}
 
@@ -30,6 +52,8 @@ class CompiledGraph {
     c10::SmallVector<int64_t, 16> sizes;
     const auto suits = [&](const Entry& entry) {
       args.resize(objects.size());
+
+      if (!add_parts(*entry.fetches, objects, args)) return false;
       args.insert(args.end(), entry.variant->captured().begin(), entry.variant->captured().end());
       sizes.assign(entry.variant->size_count(), 0);
       return entry.variant->matches(args, sizes);
@@ -60,13 +84,21 @@ class CompiledGraph {
   struct Entry {
     std::shared_ptr<Variant> variant;
     py::object complete;
+    std::shared_ptr<const std::vector<Fetch>> fetches;
+    py::list known_by_address;  // kept, so that no other object gets the address
   };
 
   void add_entry(const py::args& objects) {
     // Bounds the memory of a graph that is traced anew for each value of something.
     constexpr size_t kMaxVariants = 128;
-    auto [variant, complete] = build_(objects).cast<std::pair<std::shared_ptr<Variant>, py::object>>();
-    entries_.insert(entries_.begin(), {std::move(variant), std::move(complete)});
+    auto [variant, complete, fetches] =
+        build_(objects).cast<std::tuple<std::shared_ptr<Variant>, py::object, std::vector<Fetch>>>();
+    py::list kept;
+    for (const py::handle object : objects) {
+      if (!THPVariable_Check(object.ptr())) kept.append(object);
+    }
+    entries_.insert(entries_.begin(), {std::move(variant), std::move(complete),
+                                       std::make_shared<std::vector<Fetch>>(std::move(fetches)), kept});
     if (entries_.size() > kMaxVariants) entries_.pop_back();
   }
 
@@ -84,8 +116,9 @@ std::vector<const Executable*> executables_of(const Variant& variant) {
   return all;
 }
 
-void set_rerun(const Variant& variant,
-               const std::function<py::object(py::list, py::object, py::object)>& rerun) {
+void set_backward_helpers(const Variant& variant,
+                          const std::function<py::object(py::list, py::object, py::object)>& rerun,
+                          const decltype(Backward::open_tangents)& open_tangents) {
   const Backward::Rerun converted = [rerun](const std::vector<Argument>& args, const auto& seeds,
                                             const auto& tangents) {
     const py::gil_scoped_acquire gil;
@@ -95,7 +128,10 @@ void set_rerun(const Variant& variant,
     return rerun(objects, py::cast(seeds), py::cast(tangents))
         .template cast<std::vector<std::optional<at::Tensor>>>();
   };
-  for (const Code& code : variant.codes()) code.backward->rerun = converted;
+  for (const Code& code : variant.codes()) {
+    code.backward->rerun = converted;
+    code.backward->open_tangents = open_tangents;
+  }
 }
 
 /// (kind, name, detail, [(op, source line or None)]) for each step.
@@ -142,7 +178,8 @@ std::vector<Argument> to_arguments(const py::tuple& args) {
                PyLong_CheckExact(object) && overflows == 0) {
       converted.emplace_back(integer);
     } else {
-      converted.emplace_back(static_cast<const void*>(object));
+      // A symbolic integer here is a ragged size, which the trace takes from its tensor.
+      converted.emplace_back(static_cast<const void*>(torch::is_symint(arg) ? nullptr : object));
     }
   }
   return converted;
@@ -196,7 +233,7 @@ void bind_compiled_graph(py::module_& module) {
              const auto& backward = self.codes()[0].backward;
              return backward ? std::optional(backward->training()) : std::nullopt;
            })
-      .def("set_rerun", &set_rerun)
+      .def("set_backward_helpers", &set_backward_helpers)
       .def("times", [](const Variant& self) {
         py::dict times;
         for (const StageTime& time : self.times()) times[py::str(time.stage)] = time.seconds;

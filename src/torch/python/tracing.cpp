@@ -29,10 +29,26 @@ std::vector<Dynamism> to_dynamism(const PythonDynamism& given) {
 }  // namespace
 
 PythonTrace::PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
-                         std::vector<int> changing, py::function infer)
+                         std::vector<int> changing, py::function infer, py::object subclasses)
     : Trace(to_arguments(args), to_dynamism(dynamism), std::move(overlaps), std::move(changing)),
       args_(args),
-      infer_(std::move(infer)) {}
+      infer_(std::move(infer)),
+      subclasses_(std::move(subclasses)) {}
+
+std::pair<std::vector<at::Tensor>, Wrapping> PythonTrace::flatten(const at::Tensor& wrapper) {
+  using Tensors = std::vector<at::Tensor>;
+  const py::gil_scoped_acquire gil;
+  auto [parts, sizes, build] =
+      subclasses_.attr("flatten")(wrapper)
+          .cast<std::tuple<Tensors, std::vector<c10::SymInt>, decltype(Wrapping::build)>>();
+  return {parts, {parts.size(), to_exprs(sizes), std::move(build)}};
+}
+
+at::Tensor PythonTrace::tangent_like(const at::Tensor& wrapper,
+                                     const std::function<at::Tensor(const at::Tensor&)>& new_part) {
+  const py::gil_scoped_acquire gil;
+  return subclasses_.attr("tangent_like")(wrapper, new_part).cast<at::Tensor>();
+}
 
 py::list PythonTrace::inputs() {
   py::list inputs;
@@ -124,7 +140,9 @@ void bind_trace(py::module_& module) {
       .def_readonly("code", &SourceLine::code);
   py::class_<PythonTrace>(module, "Trace")
       .def(py::init<const py::tuple&, const PythonDynamism&, std::vector<Overlap>, std::vector<int>,
-                    py::function>())
+                    py::function, py::object>())
+      .def("layout_of", &PythonTrace::layout_of)
+      .def("set_wrapper", &PythonTrace::set_wrapper)
       .def("inputs", &PythonTrace::inputs)
       .def("__enter__", &PythonTrace::begin)
       .def("__exit__", [](PythonTrace& self, const py::args&) { self.end(); })

@@ -13,7 +13,7 @@ using PythonDynamism = std::vector<std::vector<std::optional<std::tuple<std::str
 class PythonTrace final : public Trace {
  public:
   PythonTrace(const py::tuple& args, const PythonDynamism& dynamism, std::vector<Overlap> overlaps,
-              std::vector<int> changing, py::function infer);
+              std::vector<int> changing, py::function infer, py::object subclasses);
 
   py::list inputs();
   py::object item(const at::Tensor& tensor);
@@ -24,8 +24,13 @@ class PythonTrace final : public Trace {
   std::vector<Inferred> infer_elsewhere(const c10::OperatorHandle& op,
                                         c10::ArrayRef<c10::IValue> args) override;
 
+  std::pair<std::vector<at::Tensor>, Wrapping> flatten(const at::Tensor& wrapper) override;
+  at::Tensor tangent_like(const at::Tensor& wrapper,
+                          const std::function<at::Tensor(const at::Tensor&)>& new_part) override;
+
   py::tuple args_;
   py::function infer_;
+  py::object subclasses_;
 };
 
 /// Compiles what was traced. `observer` runs the passes of each stage, and sees the graph after the others.

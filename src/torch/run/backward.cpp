@@ -24,7 +24,7 @@ class Backward::Node final : public torch::autograd::Node {
   std::string name() const override { return "FiresteelBackward"; }
 
   /// Every tensor argument is kept, for second derivatives. Only those that are unpacked must stay unchanged.
-  void save(Arguments args, const Tensors& results) {
+  void save_arguments(Arguments args) {
     arguments_.reserve(args.size());
     for (const Argument& arg : args) {
       const auto* tensor = std::get_if<at::Tensor>(&arg);
@@ -32,6 +32,9 @@ class Backward::Node final : public torch::autograd::Node {
       // An inference tensor cannot be saved, and nothing that needs a gradient was made from it.
       tensor && !tensor->is_inference() ? arguments_.emplace_back(*tensor, false) : arguments_.emplace_back();
     }
+  }
+
+  void save_results(const Tensors& results) {
     results_.resize(results.size());
     std::vector<bool> is_kept(results.size());
     for (const auto* list : {&backward_->saved_, &backward_->watched_, &backward_->seeds_}) {
@@ -50,9 +53,10 @@ class Backward::Node final : public torch::autograd::Node {
   }
 
   variable_list apply(variable_list&& tangents) override {
+    const bool is_traced = !at::GradMode::is_enabled() && open(tangents);
     std::unique_lock lock(mutex_);
     TORCH_CHECK(!is_released_, torch::autograd::ERR_BACKWARD_TWICE);
-    if (at::GradMode::is_enabled()) return rerun(tangents, lock);
+    if (!is_traced) return rerun(tangents, lock);
     // A hook may hand out what it has packed only once.
     std::map<std::pair<bool, int>, at::Tensor> unpacked;
     for (const auto* list : {&backward_->watched_, &backward_->saved_}) {
@@ -64,6 +68,14 @@ class Backward::Node final : public torch::autograd::Node {
     Tensors inputs;
     for (const Saved& saved : backward_->saved_)
       inputs.push_back(as_input(unpacked[{saved.is_input, saved.position}], inputs.size()));
+    const Training& training = backward_->training_;
+    std::map<int, at::Tensor> kept_parts;
+    for (const auto& wrapped : training.wrapped_gradients) {
+      for (const std::optional<int> part :
+           wrapped ? std::span(wrapped->arguments) : std::span<const std::optional<int>>()) {
+        if (part) kept_parts.try_emplace(*part, unpack({true, *part}));
+      }
+    }
     // From here on the program holds the only references, and frees each after its last use.
     unpacked.clear();
     if (!torch::autograd::get_current_graph_task_keep_graph()) release();
@@ -77,13 +89,50 @@ class Backward::Node final : public torch::autograd::Node {
     const Form& form = backward_->form_for(is_given);
     std::vector<int64_t> sizes = sizes_;
     Tensors results = form.executable->run(std::move(inputs), sizes);
+    auto next = results.begin();
+    auto exists = form.has_output.begin();
+    const auto take = [&] { return *exists++ ? std::move(*next++) : at::Tensor(); };
     variable_list gradients;
-    for (auto next = results.begin(); const bool exists : form.has_output)
-      gradients.push_back(exists ? std::move(*next++) : at::Tensor());
+    for (const auto& wrapped : training.wrapped_gradients) {
+      if (!wrapped) {
+        gradients.push_back(take());
+        continue;
+      }
+      Tensors parts;
+      for (const std::optional<int> part : wrapped->arguments)
+        parts.push_back(part ? kept_parts[*part] : take());
+      const bool is_whole = std::ranges::all_of(parts, [](const at::Tensor& part) { return part.defined(); });
+      gradients.push_back(is_whole ? wrapped->wrapping.around(std::move(parts), sizes) : at::Tensor());
+    }
     return gradients;
   }
 
  private:
+  static Gradients optionals(const variable_list& tensors) {
+    Gradients given;
+    for (const at::Tensor& tensor : tensors)
+      given.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
+    return given;
+  }
+
+  /// Replaces the tangents by their parts, if those are what the program takes.
+  bool open(variable_list& tangents) const {
+    const Training& training = backward_->training_;
+    if (training.differentiable.back().result >= 0 && std::ranges::none_of(tangents, is_wrapper)) return true;
+    const std::optional<Gradients> parts = backward_->open_tangents(optionals(tangents));
+    if (!parts || parts->size() != training.tangents.size()) return false;
+    variable_list opened;
+    for (const Value* input : std::span(backward_->graph_.inputs).last(parts->size())) {
+      const at::Tensor& part = opened.emplace_back((*parts)[opened.size()].value_or(at::Tensor()));
+      if (part.defined() && (part.sizes() != c10::IntArrayRef(evaluate(input->type.sizes, sizes_)) ||
+                             part.scalar_type() != to_scalar_type(input->type.dtype) ||
+                             part.device().str() != input->type.device))
+        return false;
+    }
+    tangents = std::move(opened);
+    return true;
+  }
+
   void release() {
     is_released_ = true;
     arguments_.clear();
@@ -115,11 +164,8 @@ class Backward::Node final : public torch::autograd::Node {
     Tensors seeds;
     for (const Saved& seed : backward_->seeds_) seeds.push_back(unpack(seed));
     lock.unlock();
-    std::vector<std::optional<at::Tensor>> given;
-    for (const at::Tensor& tangent : tangents)
-      given.push_back(tangent.defined() ? std::optional(tangent) : std::nullopt);
     variable_list gradients;
-    for (const std::optional<at::Tensor>& gradient : backward_->rerun(args, seeds, given))
+    for (const std::optional<at::Tensor>& gradient : backward_->rerun(args, seeds, optionals(tangents)))
       gradients.push_back(gradient.value_or(at::Tensor()));
     return gradients;
   }
@@ -150,6 +196,12 @@ Backward::Backward(Partition parts, const Program& forward, const TracedGraph& t
         saved.position -= write_backs;
     }
   }
+  // A write to a wrapper counts on the wrapper, and not on its parts.
+  for (size_t k = 0; k < watched_.size(); ++k) {
+    for (auto [next, end] = traced.wrappers.equal_range(watched_[k].position);
+         watched_[k].is_input && next != end; ++next)
+      watched_.push_back({true, next->second});
+  }
   for (size_t k = 0; k < saved_.size(); ++k) {
     if (saved_[k].is_input) continue;
     const View& view = forward.results[saved_[k].position];
@@ -172,14 +224,20 @@ const Backward::Form& Backward::form_for(const std::vector<bool>& is_given) {
                  std::move(pruned.has_output)};
 }
 
-void Backward::attach(Arguments args, const Tensors& results, std::span<const int64_t> sizes) {
+NodePointer Backward::attach(Arguments args, const Tensors& results, std::span<const int64_t> sizes) {
   torch::autograd::edge_list edges;
   for (const int position : training_.gradient_arguments)
     edges.push_back(torch::autograd::impl::gradient_edge(std::get<at::Tensor>(args[position])));
   const auto node = make_node<Node>(shared_from_this(), std::move(edges), sizes);
-  for (const Differentiable& output : training_.differentiable)
-    torch::autograd::set_history(results[output.result], node);
-  node->save(args, results);
+  for (const Differentiable& output : training_.differentiable) {
+    if (output.result >= 0) torch::autograd::set_history(results[output.result], node);
+  }
+  node->save_arguments(args);
+  return node;
+}
+
+void Backward::save_results(torch::autograd::Node& node, const Tensors& results) {
+  static_cast<Node&>(node).save_results(results);
 }
 
 }  // namespace firesteel

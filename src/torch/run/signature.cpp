@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include "torch/run/host.h"
+#include "torch/run/wrapping.h"
 
 namespace firesteel {
 namespace {
@@ -65,7 +66,7 @@ std::vector<Overlap> find_overlaps(Arguments args, std::span<const int> mutated)
   extents.reserve(args.size());
   for (int position = 0; position < std::ssize(args); ++position) {
     const auto* tensor = std::get_if<at::Tensor>(&args[position]);
-    if (tensor == nullptr || tensor->numel() == 0) continue;
+    if (tensor == nullptr || is_wrapper(*tensor) || tensor->numel() == 0) continue;
     int64_t span = tensor->numel();
     if (!tensor->is_contiguous()) {
       span = 1;
@@ -107,12 +108,12 @@ void Signature::add(const Argument& arg, const Dynamism& dynamism) {
   const auto* tensor = std::get_if<at::Tensor>(&arg);
   if (tensor == nullptr) return;
   parameter.keys = kind_of(*tensor);
-  if (!is_plain(*tensor)) return;
+  parameter.requires_grad = tensor->requires_grad();
+  if (!is_plain(*tensor) && (!is_wrapper(*tensor) || tensor->is_nested())) return;
   parameter.layout = symbolic_layout(*tensor, dynamism);
   parameter.dtype = tensor->dtype();
   parameter.device = tensor->device();
-  parameter.requires_grad = tensor->requires_grad();
-  parameter.is_aligned = is_aligned(*tensor);
+  parameter.is_aligned = !is_wrapper(*tensor) && is_aligned(*tensor);
 }
 
 Expr Signature::symbol_for(const std::optional<DynamicSize>& dynamic, int64_t value, int64_t least) {
@@ -206,10 +207,11 @@ bool Signature::matches(Arguments args, std::span<int64_t> sizes) const {
     const Argument& arg = args[position];
     if (arg.index() != expected.kind) return false;
     if (const auto* tensor = std::get_if<at::Tensor>(&arg)) {
-      if (kind_of(*tensor) != expected.keys) return false;
-      if (expected.dtype == caffe2::TypeMeta()) continue;  // it was not traced
+      if (kind_of(*tensor) != expected.keys || tensor->requires_grad() != expected.requires_grad)
+        return false;
+      if (expected.dtype == caffe2::TypeMeta()) continue;  // it is jagged, or was not traced
       const bool fits = tensor->dtype() == expected.dtype && tensor->device() == expected.device &&
-                        tensor->requires_grad() == expected.requires_grad &&
+
                         (!expected.is_aligned || is_aligned(*tensor)) &&
                         binder.fits(expected.layout.sizes, tensor->sizes()) &&
                         binder.fits(expected.layout.strides, tensor->strides()) &&

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include <torch/csrc/autograd/functions/utils.h>
 #include "passes/passes.h"
 #include "support/parallel.h"
 #include "torch/conversions.h"
@@ -52,7 +53,9 @@ Variant::Variant(const TracedGraph& traced)
     : signature_(traced.signature),
       captured_(traced.captured),
       input_arguments_(traced.input_arguments),
+      wrappers_(traced.wrappers),
       outputs_(traced.outputs),
+      hidden_outputs_(traced.hidden_outputs),
       symbol_count_(traced.signature.symbols().size()) {}
 
 Variant::Variant(TracedGraph& traced, const Settings& settings, const Stages& stages) : Variant(traced) {
@@ -128,6 +131,34 @@ void Variant::add_codes_for_sizes(const Partition& parts, const TracedGraph& tra
   }
 }
 
+void Variant::note_write(Arguments args, int position) const {
+  std::get<at::Tensor>(args[position]).unsafeGetTensorImpl()->bump_version();
+  for (auto [next, end] = wrappers_.equal_range(position); next != end; ++next)
+    note_write(args, next->second);
+}
+
+at::Tensor Variant::wrapper_for(const OutputRecipe& recipe, Arguments args,
+                                const std::vector<Returned>& returned, std::span<const int64_t> sizes) const {
+  std::vector<at::Tensor> parts;
+  for (const Returned& part : std::span(returned).subspan(recipe.position, recipe.wrapping.part_count))
+    parts.push_back(std::get<at::Tensor>(part));
+  at::Tensor wrapper = recipe.wrapping.around(parts, sizes);
+  if (const auto& viewed = recipe.viewed) {
+    const bool is_argument = viewed->first == OutputRecipe::Source::Argument;
+    mark_as_view(wrapper,
+                 is_argument ? std::get<at::Tensor>(args[viewed->second])
+                             : std::get<at::Tensor>(returned[viewed->second]),
+                 !recipe.detaches);
+    return wrapper;
+  }
+  // A write counts on the wrapper alone, but it is a part that the backward may save.
+  for (size_t k = 0; k < parts.size(); ++k) {
+    if (outputs_[recipe.position + k].source == OutputRecipe::Source::Result)
+      mark_as_view(parts[k], wrapper, false);
+  }
+  return wrapper;
+}
+
 std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> sizes) const {
   const auto tensor_at = [&](int position) -> const at::Tensor& {
     return std::get<at::Tensor>(args[position]);
@@ -135,7 +166,7 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
   for (const int position : signature_.mutated) {
     // Asking for mutable data ends any copy-on-write sharing.
     tensor_at(position).mutable_data_ptr();
-    tensor_at(position).unsafeGetTensorImpl()->bump_version();
+    note_write(args, position);
   }
   const Code& code =
       *std::find_if(codes_.rbegin(), codes_.rend(), [&](const Code& each) { return each.serves(sizes); });
@@ -143,12 +174,12 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
   inputs.reserve(code.executable->program().buffers.size());
   for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
   const std::vector<at::Tensor> results = code.executable->run(std::move(inputs), sizes);
-  if (code.backward) {
-    code.backward->attach(args, results, sizes);
+  const NodePointer node = code.backward ? code.backward->attach(args, results, sizes) : nullptr;
+  const auto differentiable =
+      node ? std::span(code.backward->training().differentiable) : std::span<const Differentiable>();
+  for (const Differentiable& output : differentiable) {
     const at::AutoGradMode recorded(true);
-    for (const Differentiable& output : code.backward->training().differentiable) {
-      if (output.is_argument) tensor_at(output.position).copy_(results[output.result]);
-    }
+    if (output.is_argument && output.result >= 0) tensor_at(output.position).copy_(results[output.result]);
   }
 
   std::vector<Returned> returned;
@@ -158,6 +189,7 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
     if (recipe.source == Integer) returned.emplace_back(recipe.value.evaluate(sizes));
     if (recipe.source == Condition) returned.emplace_back(recipe.value.evaluate(sizes) != 0);
     if (recipe.source == EarlierOutput) returned.push_back(returned[recipe.position]);
+    if (recipe.source == Parts) returned.emplace_back(wrapper_for(recipe, args, returned, sizes));
     if (recipe.source != Argument && recipe.source != Result) continue;
     at::Tensor tensor = recipe.source == Result ? results[recipe.position] : tensor_at(recipe.position);
     if (recipe.detaches && tensor.requires_grad()) tensor = tensor.detach();
@@ -167,6 +199,17 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
     }
     returned.emplace_back(std::move(tensor));
   }
+  for (const Differentiable& output : differentiable) {
+    if (output.result >= 0) continue;
+    if (output.is_argument) {
+      const at::Tensor& wrapper = tensor_at(output.position);
+      torch::autograd::impl::rebase_history(wrapper, {node, node->add_input_metadata(wrapper)});
+    } else {
+      torch::autograd::set_history(std::get<at::Tensor>(returned[output.position]), node);
+    }
+  }
+  if (node) Backward::save_results(*node, results);
+  returned.erase(returned.begin(), returned.begin() + static_cast<ptrdiff_t>(hidden_outputs_));
   return returned;
 }
 

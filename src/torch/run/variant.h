@@ -55,10 +55,17 @@ class Variant {
  private:
   void add_codes_for_sizes(const Partition& parts, const TracedGraph& traced, const Settings& settings);
 
+  void note_write(Arguments args, int position) const;
+
+  at::Tensor wrapper_for(const OutputRecipe& recipe, Arguments args, const std::vector<Returned>& returned,
+                         std::span<const int64_t> sizes) const;
+
   Signature signature_;
   std::vector<at::Tensor> captured_;
   std::vector<int> input_arguments_;
+  std::multimap<int, int> wrappers_;
   std::vector<OutputRecipe> outputs_;
+  size_t hidden_outputs_;
   size_t symbol_count_;
   std::vector<Code> codes_;
   std::vector<std::string> skipped_sizes_;

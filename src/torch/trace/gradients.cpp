@@ -76,29 +76,32 @@ void Trace::trace_backward() {
 
   torch::autograd::variable_list outputs;
   torch::autograd::variable_list tangents;
+  // A call has its plain results before its wrappers.
+  std::ranges::stable_partition(differentiable_, [](const auto& each) { return each.first.result >= 0; });
   for (const auto& [source, tensor] : differentiable_) {
-    TensorType type = TraceTensor::of(tensor)->value->type;
-    type = {{type.sizes, preserved_strides(type, assume()), 0}, type.dtype, type.device};
     training.differentiable.push_back(source);
-    training.tangents.push_back(graph.add_input(std::move(type)));
     outputs.push_back(tensor);
-    tangents.push_back(memory_.new_tensor(training.tangents.back()));
+    tangents.push_back(new_tangent(tensor));
   }
   torch::autograd::variable_list leaves;
   for (const auto& [position, leaf] : leaves_) leaves.push_back(leaf);
   require(!leaves.empty(), "it makes a tensor that requires a gradient");
 
-  const Interception recording(&recorder_);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const torch::autograd::variable_list gradients =
       torch::autograd::grad(outputs, leaves, tangents, false, false, true);
   for (size_t k = 0; k < gradients.size(); ++k) {
     if (!gradients[k].defined()) continue;
+    training.gradient_arguments.push_back(leaves_[k].first);
+    training.wrapped_gradients.emplace_back();
+    if (is_wrapper(gradients[k])) {
+      add_wrapped_gradient(gradients[k]);
+      continue;
+    }
     require(gradients[k].layout() == at::kStrided, "a gradient is sparse");
     // In its parameter's layout, autograd takes a gradient without a copy.
-    const Sizes strides = preserved_strides(TraceTensor::of(leaves[k])->layout, assume());
+    const Sizes strides = preserved_strides(traced_.signature.layout(leaves_[k].first), assume());
     graph.outputs.push_back({memory_.read(recorder_.traced(gradients[k])), strides});
-    training.gradient_arguments.push_back(leaves_[k].first);
   }
   for (size_t input = 0; input < versions.size(); ++input)
     require(TraceTensor::of(bases_[input])->memory->version == versions[input],

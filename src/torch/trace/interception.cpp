@@ -1,7 +1,10 @@
 #include "torch/trace/interception.h"
 
+#include <c10/core/impl/PyInterpreterHooks.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <mutex>
 #include <unordered_map>
+#include "torch/conversions.h"
 #include "torch/trace/composites.h"
 
 namespace firesteel {
@@ -19,6 +22,29 @@ bool falls_through(const auto& op) {
   return false;
 }
 
+/// A subclass may work out its results' types on fake or meta tensors of its own.
+bool is_aside(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  bool has_meta = false;
+  bool has_ours = false;
+  for (const c10::IValue& arg : torch::jit::last(stack, op.schema().arguments().size())) {
+    has_meta |= arg.isDevice() && arg.toDevice().is_meta();
+    if (!arg.isTensor() && !arg.isTensorList()) continue;
+    for_each_leaf(arg, [&](const c10::IValue& leaf) {
+      const DispatchKeySet keys = leaf.toTensor().key_set();
+      (keys.has(DispatchKey::Fake) ? has_ours : has_meta) |= keys.has_backend(c10::BackendComponent::MetaBit);
+    });
+  }
+  return has_meta && !has_ours;
+}
+
+/// Older versions put our key above Python's, and would switch it off while a subclass dispatches.
+void dispatch_in_python(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const DispatchKeySet above =
+      DispatchKeySet(DispatchKeySet::FULL) - DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Fake);
+  const c10::impl::ExcludeDispatchKeyGuard below_autograd(above.remove(DispatchKey::Fake));
+  (*c10::impl::getGlobalPyInterpreter())->dispatch(op, stack);
+}
+
 /// PyTorch's own C++ FakeTensor, and other libraries, use this key too. Their calls pass through.
 class Interceptor final : public c10::OperatorKernel {
  public:
@@ -29,7 +55,9 @@ class Interceptor final : public c10::OperatorKernel {
   }
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) const {
-    if (this_threads_recorder != nullptr) return this_threads_recorder->record(op, *stack);
+    if (this_threads_recorder != nullptr && !c10::impl::dispatch_mode_enabled() && !is_aside(op, *stack))
+      return keys.has(DispatchKey::Python) ? dispatch_in_python(op, stack)
+                                           : this_threads_recorder->record(op, *stack);
     if (previous_) return previous_->callBoxed(op, keys, stack);
     op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Fake), stack);
   }

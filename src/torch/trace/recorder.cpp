@@ -245,6 +245,13 @@ std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, cons
     require(Question(assume_, {holds}), args[1].toStringRef());
     return Values{};
   }
+  require(!is_collective(name) || facts.written.empty(), "a collective that works in place is not traced");
+  if (name == "_c10d_functional::wait_tensors") {
+    c10::List<at::Tensor> done;
+    for (const at::Tensor& each : args[0].toTensorVector())
+      done.push_back(run(find_op(std::string(kWaitOp)), {each})[0].toTensor());
+    return Values{done};
+  }
   if (std::optional<Values> converted = with_masks_as_indices(facts, args))
     return run(find_op(name), *converted);
   require(name != "aten::_conj" && name != "aten::_neg_view",

@@ -37,7 +37,7 @@ Trace::Trace(std::vector<Argument> args, std::span<const Dynamism> dynamism, std
 
 at::Tensor Trace::add_input(int position, const Layout& layout) {
   const auto& real = std::get<at::Tensor>(args_[position]);
-  require(is_plain(real), "an input is a tensor subclass, or is not a plain dense tensor");
+  require(is_plain(real), "an input is neither a dense tensor nor a subclass with __tensor_flatten__");
   require(real.is_cpu() || real.is_cuda(), "there is no code generator for the device ", real.device());
 
   Value* input = traced_.graph.add_input(
@@ -80,6 +80,7 @@ std::vector<std::optional<Trace::Traced>> Trace::make_inputs() {
   std::vector<std::optional<Traced>> inputs(args_.size());
   for (int position = 0; position < std::ssize(args_); ++position) {
     if (const auto* real = std::get_if<at::Tensor>(&args_[position])) {
+      if (is_wrapper(*real)) continue;
       inputs[position] = stand_in(position);
       if (real->requires_grad()) track_gradient(position);
     } else if (std::holds_alternative<int64_t>(args_[position]) &&
@@ -126,8 +127,8 @@ void Trace::depend_on_offsets() {
 std::vector<int> Trace::mutated_arguments() const {
   std::vector<int> mutated;
   for (int position = 0; position < std::ssize(stand_ins_); ++position) {
-    if (stand_ins_[position].defined() && TraceTensor::of(stand_ins_[position])->memory->version > 0)
-      mutated.push_back(position);
+    const TraceTensor* tensor = TraceTensor::of(stand_ins_[position]);
+    if (tensor != nullptr && tensor->memory->version > 0) mutated.push_back(position);
   }
   return mutated;
 }
@@ -141,23 +142,37 @@ std::vector<Overlap> Trace::overlaps_found() const {
   return overlaps;
 }
 
+std::optional<int> Trace::argument_of(const at::Tensor& stand_in) const {
+  const auto same =
+      std::ranges::find_if(stand_ins_, [&](const at::Tensor& each) { return each.is_same(stand_in); });
+  return same == stand_ins_.end() ? std::nullopt : std::optional<int>(same - stand_ins_.begin());
+}
+
+Sizes Trace::strides_to_keep(const Layout& layout) const {
+  return is_nested(layout, assume()) ? layout.strides : contiguous_strides(layout.sizes);
+}
+
 OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced> outputs) {
   using Source = OutputRecipe::Source;
 
-  const at::Tensor ours = TraceTensor::of(output) ? output : capture(output);
-  TraceTensor& tensor = *TraceTensor::of(ours);
+  const at::Tensor ours = TraceTensor::of(output) || is_wrapper(output) ? output : capture(output);
   for (int position = 0; position < std::ssize(traced_.outputs); ++position) {
-    if (trace_tensor_in(outputs[position]) == &tensor) return {Source::EarlierOutput, position};
+    const auto* earlier = std::get_if<at::Tensor>(&outputs[position]);
+    if (earlier != nullptr && earlier->is_same(ours)) return {Source::EarlierOutput, position};
   }
-  const auto same =
-      std::ranges::find_if(stand_ins_, [&](const at::Tensor& input) { return input.is_same(ours); });
-  if (same != stand_ins_.end()) return {Source::Argument, static_cast<int>(same - stand_ins_.begin())};
+  if (const std::optional<int> same = argument_of(ours)) return {Source::Argument, *same};
+  if (is_wrapper(ours)) return wrapper_recipe(ours, outputs);
 
+  TraceTensor& tensor = *TraceTensor::of(ours);
   const TraceStorage& storage = *tensor.memory;
   Layout view = tensor.layout;
   view.offset = view.offset - storage.layout.offset;
   // A view of an argument is taken again outside, where autograd would not know of a custom gradient.
-  const bool has_own_gradient = output.grad_fn() && has_custom_history(output);
+  const bool comes_from_wrapper =
+      (output.is_view() && is_wrapper(output._base())) ||
+      (storage.input >= 0 && !stand_ins_[traced_.input_arguments[storage.input]].requires_grad() &&
+       storage.version == 0);
+  const bool has_own_gradient = output.grad_fn() && (comes_from_wrapper || has_custom_history(output));
   if (storage.input >= 0 && !has_own_gradient)
     return {Source::Argument, traced_.input_arguments[storage.input], view, !output.requires_grad()};
   require(!output.requires_grad() || output.grad_fn() || output.is_view(),
@@ -178,9 +193,7 @@ OutputRecipe Trace::recipe_for(const at::Tensor& output, std::span<const Traced>
   // With nothing else to share memory with, only the output's own elements need to exist.
   if (has_own_gradient ? storage.input >= 0 || is_alone : is_alone && is_nested(tensor.layout, assume())) {
     const int result = static_cast<int>(results.size());
-    results.push_back({memory_.read(tensor), is_nested(tensor.layout, assume())
-                                                 ? tensor.layout.strides
-                                                 : contiguous_strides(tensor.layout.sizes)});
+    results.push_back({memory_.read(tensor), strides_to_keep(tensor.layout)});
     if (output.grad_fn()) differentiable_.push_back({{.result = result, .position = position}, output});
     return {Source::Result, result};
   }
@@ -219,6 +232,10 @@ void Trace::add_writes() {
          bases_[input]});
     graph.outputs.push_back({storage.contents, preserved_strides(storage.layout, assume())});
   }
+  for (int position = 0; position < std::ssize(stand_ins_); ++position) {
+    if (is_wrapper(stand_ins_[position]) && has_new_history(position))
+      differentiable_.push_back({{.position = position, .is_argument = true}, stand_ins_[position]});
+  }
   for (const Overlap& overlap : traced_.signature.overlaps) {
     require(std::ranges::none_of(overlap.members,
                                  [&](int member) { return stand_ins_[member].requires_grad(); }) ||
@@ -228,8 +245,10 @@ void Trace::add_writes() {
   graph.outputs.insert(graph.outputs.end(), write_backs.begin(), write_backs.end());
 }
 
-void Trace::finish(std::span<const Traced> outputs) {
+void Trace::finish(std::span<const Traced> given) {
   using Source = OutputRecipe::Source;
+  const Interception recording(&recorder_);
+  const std::vector<Traced> outputs = after_their_parts(given);
   for (const Traced& output : outputs) {
     OutputRecipe recipe{};
     if (const auto* integer = std::get_if<c10::SymInt>(&output)) {

@@ -2,27 +2,37 @@
 #pragma once
 
 #include "torch/run/signature.h"
+#include "torch/run/wrapping.h"
 #include "torch/trace/recorder.h"
 
 namespace firesteel {
 
 /// How to make one output of Dynamo's graph from a call's arguments and the program's results.
 struct OutputRecipe {
-  enum class Source : uint8_t { Argument, Result, EarlierOutput, Integer, Condition };
+  enum class Source : uint8_t { Argument, Result, EarlierOutput, Integer, Condition, Parts };
 
   Source source;
   int position = 0;
   std::optional<Layout> view;  // its offset counts from the source's first element
   bool detaches = false;
   Expr value;
+  // A wrapper is made of the outputs from `position` on.
+  Wrapping wrapping;
+  std::optional<std::pair<Source, int>> viewed;
 };
 
 /// A result of the forward program that has a gradient, and what it is in Dynamo's graph.
 struct Differentiable {
-  int result;
+  int result = -1;  // a wrapper is none
   int position;
   bool is_argument = false;  // the new contents of that argument, and not that output
   bool is_base = false;      // what that output is a view of
+};
+
+/// For each part: the argument that it is, or else it is the backward's next output.
+struct WrappedGradient {
+  Wrapping wrapping;
+  std::vector<std::optional<int>> arguments;
 };
 
 /// Where the two passes lie in a joint graph.
@@ -30,9 +40,10 @@ struct Training {
   size_t forward_outputs = 0;
   size_t forward_rules = 0;
   std::vector<Differentiable> differentiable;
-  std::vector<Value*> tangents;  // for each of those
+  std::vector<Value*> tangents;  // for each part of those
   std::vector<Value*> seeds;
-  std::vector<int> gradient_arguments;  // for each output of the backward
+  std::vector<int> gradient_arguments;
+  std::vector<std::optional<WrappedGradient>> wrapped_gradients;  // for each of those
   std::vector<int> written_arguments;
   bool reads_what_it_overwrites = false;
 };
@@ -46,7 +57,9 @@ struct TracedGraph {
   std::vector<int> input_arguments;
   Graph graph;
   SharedAssumptions assume = std::make_shared<Assumptions>(signature.symbols());
+  std::multimap<int, int> wrappers;  // from an argument to those that it is a part of
   std::vector<OutputRecipe> outputs;
+  size_t hidden_outputs = 0;  // the first ones, which are parts of others
   std::optional<Training> training;
 };
 
@@ -63,6 +76,9 @@ class Trace : public TraceContext {
 
   /// Throws Unsupported if an argument cannot be traced. Gives nothing for one that stays as it is.
   std::vector<std::optional<Traced>> make_inputs();
+  /// The sizes and strides of an argument that is a wrapper.
+  std::pair<std::vector<c10::SymInt>, std::vector<c10::SymInt>> layout_of(int position) const;
+  void set_wrapper(int position, const at::Tensor& wrapper, const std::vector<int>& parts);
   void begin() { interception_.emplace(&recorder_); }
   void end() { interception_.reset(); }
   void set_source(std::shared_ptr<const SourceLine> source) { recorder_.set_source(std::move(source)); }
@@ -95,12 +111,15 @@ class Trace : public TraceContext {
 
   /// The overlaps among the arguments that the writes so far make matter.
   std::vector<Overlap> overlaps_found() const;
-  void finish(std::span<const Traced> outputs);
+  void finish(std::span<const Traced> given);
   /// Valid at any point, so that a trace that fails still says which calls would fail alike.
   TracedGraph& result();
 
  protected:
   Assumptions& assume() const { return *traced_.assume; }
+  virtual std::pair<std::vector<at::Tensor>, Wrapping> flatten(const at::Tensor& wrapper) = 0;
+  virtual at::Tensor tangent_like(const at::Tensor& wrapper,
+                                  const std::function<at::Tensor(const at::Tensor&)>& new_part) = 0;
 
  private:
   c10::Scalar read_input(int input) override;
@@ -114,9 +133,18 @@ class Trace : public TraceContext {
   static bool has_custom_history(const at::Tensor& tensor);
   void trace_backward();
 
+  // In subclasses.cpp.
+  std::vector<Traced> after_their_parts(std::span<const Traced> outputs);
+  OutputRecipe wrapper_recipe(const at::Tensor& output, std::span<const Traced> outputs);
+  at::Tensor new_tangent(const at::Tensor& output);
+  void add_wrapped_gradient(const at::Tensor& gradient);
+
   // In control_flow.cpp.
   Subgraph trace_subgraph(const std::vector<TensorType>& inputs, const Body& body);
   std::vector<at::Tensor> append_control_flow(Node node, std::vector<TensorType> types);
+
+  std::optional<int> argument_of(const at::Tensor& stand_in) const;
+  Sizes strides_to_keep(const Layout& layout) const;
   at::Tensor add_input(int position, const Layout& layout);
   at::Tensor stand_in(int position);
   std::vector<int> mutated_arguments() const;
@@ -136,6 +164,7 @@ class Trace : public TraceContext {
   std::vector<Subgraph> subgraphs_;                 // the recorder knows graphs and values by their addresses
   std::vector<std::pair<int, at::Tensor>> leaves_;  // that collect the gradients of arguments
   std::unordered_map<int, const void*> first_histories_;
+  std::unordered_map<const c10::TensorImpl*, OutputRecipe> wrapped_;
   std::vector<std::pair<Differentiable, at::Tensor>> differentiable_;
 };
 
