@@ -8,7 +8,7 @@ PACKAGES := g++ cmake ninja-build ccache llvm-$(LLVM)-dev zlib1g-dev libzstd-dev
 CXX_FILES = $(shell find src tests examples -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 JOBS := $(shell nproc)
 
-.PHONY: demo test lint format benchmark wheel build packages
+.PHONY: demo test conformance sanitize lint format benchmark wheel build packages
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,21 @@ demo: build
 test: build
 	$(BUILD)/core_tests --gtest_brief=1
 	$(BIN)/pytest -q -n $(JOBS)
+
+# All of what the tests run a slice of. It takes about an hour.
+conformance: build
+	$(BIN)/python tests/python/op_database.py
+	$(BIN)/python tests/python/fuzz.py --count 20000
+
+FUZZ_SECONDS ?= 60
+sanitize: packages
+	@scripts/install-packages clang-$(LLVM) libclang-rt-$(LLVM)-dev
+	cmake -S . -B build/sanitize -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_COMPILER=clang++-$(LLVM) \
+		-DFIRESTEEL_PYTHON=OFF -DFIRESTEEL_TESTS=ON -DFIRESTEEL_SANITIZE=ON
+	cmake --build build/sanitize --target core_tests fuzz_ir_parser fuzz_cache_reader
+	build/sanitize/core_tests --gtest_brief=1
+	cd build/sanitize && mkdir -p graphs && ./fuzz_cache_reader -max_total_time=$(FUZZ_SECONDS) && \
+		./fuzz_ir_parser -max_total_time=$(FUZZ_SECONDS) -timeout=10 graphs ../../tests/fuzzers/graphs
 
 lint: build
 	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)

@@ -15,6 +15,8 @@ Integer = int | torch.SymInt
 Described = tuple[list[Integer], list[Integer], torch.dtype, str] | Integer | None
 NewSize = Callable[[int, int], torch.SymInt]
 LARGEST_SIZE = 2**48
+# Their fourth result is scratch memory for the backward, whose size only the library knows.
+WITH_WORKSPACE = ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn")
 
 
 class Arithmetic(PythonReferenceAnalysis):
@@ -92,6 +94,10 @@ class FakeInference:
         answer = [
             describe(name, result, sizes, new_size) for result in run_fake(name, overload, values, sizes)
         ]
+        if name in WITH_WORKSPACE:
+            answer[3] = [], [], torch.uint8, "meta"
+        if name == "aten::multilabel_margin_loss_forward" and values[0].dim() < 2:
+            raise NotImplementedError("PyTorch's fake of it has the wrong size")
         sizes.bring_back_guards()
         if not sizes.found_sizes:
             self.answers[key] = answer
@@ -109,6 +115,8 @@ def run_fake(name: str, overload: str, values: list[Any], sizes: SizeBridge) -> 
             return sizes.export(value)
         if not isinstance(value, torch.Tensor):
             return value
+        if value.device.type == "meta":  # a workspace
+            return torch.empty(0, dtype=value.dtype, device=values[0].device)
         shape = fake(list(value.shape))
         if value.is_contiguous():
             return torch.empty(shape, dtype=value.dtype, device=value.device)

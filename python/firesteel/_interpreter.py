@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.flex_attention import sdpa_dense
 from torch.fx import GraphModule, Node, map_arg
 
 from firesteel import _control_flow, _core
@@ -87,6 +88,8 @@ class Interpreter:
             return op(*args, **kwargs)
         if name == "invoke_subgraph":
             return self.run(args[0], args[2:])
+        if name == "flex_attention":
+            return sdpa_dense(*args, **kwargs)
         if name == "cond":
             return _control_flow.cond(self.trace, self.run, *args)
         if name == "while_loop":

@@ -51,6 +51,7 @@ class PassRunner:
         self.real_inputs: list[Tensor] = []
         self.folder, self.wants_text = folder, folder is not None
         self.stage = "pre_grad"
+        self.blames_user = False
 
     def passes_at(self, stage: str) -> list[Pass]:
         return list(self.options.passes.get(stage, ()))
@@ -77,6 +78,7 @@ class PassRunner:
             self.seconds[name_of(each)] += time.perf_counter() - began
             require_same_numbers(before, numbers() if checks else ())
         except Exception as error:
+            self.blames_user = each not in (*TIDYING, *BUILT_IN)
             raise _core.CompileError(
                 f"The pass {name_of(each)!r} failed in the stage {self.stage}: {error}"
             ) from error

@@ -23,6 +23,7 @@ from firesteel._options import Options
 from firesteel._pass_runner import PassRunner
 from firesteel._pre_grad import run_pre_grad
 from firesteel._progress import progress_shown
+from firesteel._repro import internal_error
 from firesteel._second_order import Rerun
 from firesteel._splitting import require_ops
 from firesteel._subclasses import Arguments, Subclasses, open_tangents
@@ -41,6 +42,13 @@ def ambient_state() -> tuple[object, ...]:
     return (*autocast, torch.are_deterministic_algorithms_enabled())
 
 
+def leave_transforms() -> None:
+    """None is active when a trace starts."""
+    torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(0)
+    with contextlib.suppress(RuntimeError):  # nothing else tells whether one is open
+        torch._C._exit_dual_level(level=0)
+
+
 @contextlib.contextmanager
 def state_restored() -> Iterator[None]:
     """A trace that fails halfway must not leave a mode switched on."""
@@ -50,6 +58,10 @@ def state_restored() -> Iterator[None]:
             stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
             stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        stack.callback(leave_transforms)
+        stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(torch._C._is_fwd_grad_enabled()))
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():
+            stack.callback(torch._C._autograd._saved_tensors_hooks_enable)
         yield
 
 
@@ -169,7 +181,14 @@ class VariantBuilder:
         if attempt.problem:
             return _stats.Compilation(dict(runner.seconds), untraced=attempt.problem), trace.untraced(), graph
 
-        variant, settings = self.compile(trace, runner)
+        try:
+            variant, settings = self.compile(trace, runner)
+        except Exception as error:
+            if runner.blames_user or isinstance(
+                error, Warning | OSError | MemoryError | torch.OutOfMemoryError
+            ):
+                raise
+            raise internal_error(error, self.graph, given, self.options) from error
         if training := variant.training():
             plain = dataclasses.replace(self.options, passes={}, check_passes=False, compile_sizes=())
             variant.set_backward_helpers(

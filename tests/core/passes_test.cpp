@@ -61,6 +61,20 @@ TEST(FoldConstants, AGatherByArangeBecomesAView) {
       "%y: f32[3] = prim::reindex(%x, [i0<3> + 1, 5], [])  return %y");
 }
 
+TEST(OverlapCollectives, StartEarlyAndAreWaitedForLate) {
+  expect_rewrite(overlap_collectives,
+                 R"(%a: f32[4, 6] = aten::sin(%x)
+                    %sum: f32[4, 6] = _c10d_functional::all_reduce(%x, "sum", "0") ordered
+                    %done: f32[4, 6] = _c10d_functional::wait_tensor(%sum) ordered
+                    %flat: f32[24] = aten::view(%done, [24])
+                    %b: f32[4, 6] = aten::cos(%a)  return %b, %flat)",
+                 R"(%p: u8[] on("meta") = _c10d_functional::all_reduce(%x, "sum", "0") ordered
+                    %a: f32[4, 6] = aten::sin(%x)
+                    %b: f32[4, 6] = aten::cos(%a)
+                    %done: f32[4, 6] = _c10d_functional::wait_tensor(%p) ordered
+                    %flat: f32[24] = aten::view(%done, [24])  return %b, %flat)");
+}
+
 TEST(SimplifyViews, AReshapeAndItsInverseVanish) {
   const std::string flat = "%flat: f32[24] = prim::reindex(%x, [floordiv(i0<24>, 6), mod(i0<24>, 6)], [])";
   expect_rewrite(simplify_views,

@@ -1,17 +1,19 @@
-"""Builds random programs, and compares each with eager.
+"""Builds random programs, compares each with eager, and shrinks one that differs to a short script.
 
 python tests/python/fuzz.py [--device cpu] [--first 0] [--count 100]
 """
 
 import argparse
 import random
+import re
 import sys
+from dataclasses import dataclass, replace
 
 import torch
 
 from oracle import Checked, gradients
 
-LENGTHS = [1, 2, 3, 5, 8, 16, 17, 24, 33, 64, 100, 130, 256, 515, 1024, 2049]
+LENGTHS = [0, 1, 1, 2, 3, 5, 8, 16, 17, 24, 33, 64, 100, 130, 256, 515, 1024, 2049]
 MOST_ELEMENTS = 200_000
 # Values stay small whole numbers, so that every dtype and every order of summing gives the same bits.
 STEPS = [
@@ -34,29 +36,113 @@ STEPS = [
     "{x}.gather({d}, {x}.long().abs() % {x}.shape[{d}])",
     "({x}.float().scatter_add({d}, {x}.long().abs() % {x}.shape[{d}], {x}.float()) % 4).to({x}.dtype)",
     "(({x}.float() @ {y}.float().mT) % 5).to({x}.dtype)",
+    "{x}.to(torch.{dtype})",
+    "({x} > 0).to({y}.dtype) * {y}",
+    "({x}.to(torch.int8) * 50).to({x}.dtype) % 9",
+    "torch.div({x}, 3, rounding_mode='floor')",
+    "{x}.expand_as({y}).neg()",
+    "{x}.unfold({d}, 2, {n}).sum(-1).to({x}.dtype)",
+    "{x}.diagonal({n} - 5, {d}, {e}).unsqueeze({d})",
+    "{x}.tril({n} - 4)",
+    "{x}.repeat_interleave(2, {d})",
+    "{x}.chunk(3, {d})[-1]",
+    "{x}.sort(dim={d}, stable=True).values",
+    "{x}.any({d}, keepdim=True).to({x}.dtype)",
+    "{x}.index_select({d}, torch.arange({n}, device={x}.device) * 7 % {x}.shape[{d}])",
+    "{x}[-({y}.flatten()[:{n}].long() % {x}.shape[0])]",
     "{x}.clamp_(-7, 7)",
+    "{x}.masked_fill_({y} > 1, {n})",
+    "{x}.narrow({d}, 1, {n}).zero_()",
+    "{x}.index_add_({d}, torch.zeros({x}.shape[{d}], dtype=torch.long, device={x}.device), {x}.detach() * 0)",
+    "{x}.slice_scatter(-{x}.narrow({d}, 0, {n}), {d}, 0, {n})",
     "{x}.copy_({y}.clone().clamp(-5, 5))",
     "{x}.select({d}, 0).neg_().unsqueeze({d})",
 ]
 
 
+DTYPES = ["float32", "bfloat16", "int64", "float64"]
+
+
+@dataclass(frozen=True)
+class Program:
+    seed: int
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: str
+    steps: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()
+
+    @property
+    def trains(self):
+        return self.seed % 3 == 2
+
+    def source(self):
+        """It defines `program` and `inputs`. With gradients the program works on copies, to write to them."""
+        copies = ["v0, v1, v2 = v0 * 1, v1 * 1, v2 * 1"] * self.trains
+        body = [*copies, *(f"v{k} = {step}" for k, step in enumerate(self.steps, 3) if step)]
+        made = f"torch.randint(-3, 4, shape).to(torch.{self.dtype}).requires_grad_({self.trains})"
+        return (
+            "\n    ".join(
+                ["import torch\ndef program(v0, v1, v2):", *body, f"return [{', '.join(self.results)}]"]
+            )
+            + f"\ntorch.manual_seed({self.seed})\ninputs = [{made} for shape in {self.shapes}]\n"
+        )
+
+    def load(self):
+        namespace = {"__name__": __name__}
+        exec(self.source(), namespace)
+        return namespace["program"], namespace["inputs"]
+
+    def is_valid(self):
+        try:
+            with torch.set_grad_enabled(self.trains):
+                program, inputs = self.load()
+                gradients(program(*inputs), inputs)
+        except (RuntimeError, IndexError, NameError, ZeroDivisionError):
+            return False
+        return True
+
+    def failure(self, device):
+        program, inputs = self.load()
+        torch.compiler.reset()
+        try:
+            with torch.set_grad_enabled(self.trains):
+                Checked(
+                    program, device, fallbacks=None, tolerance=1e-4 * self.trains, dynamic=self.seed % 4 == 0
+                )(*inputs)
+        except Exception as error:
+            return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        return None
+
+    def smaller(self):
+        for k in range(len(self.results)):
+            yield replace(self, results=self.results[:k] + self.results[k + 1 :])
+        for k, step in reversed(list(enumerate(self.steps))):
+            for simpler in dict.fromkeys(["", *re.findall(r"v\d+", step)]) if step else ():
+                if simpler != step:
+                    yield replace(self, steps=(*self.steps[:k], simpler, *self.steps[k + 1 :]))
+        for dim, length in enumerate(self.shapes[0]):
+            for shorter in range(length // 2, length)[:1]:
+                shapes = (
+                    tuple(min(n, shorter) if k == dim else n for k, n in enumerate(x)) for x in self.shapes
+                )
+                yield replace(self, shapes=tuple(shapes))
+
+
 def random_program(seed):
-    """Gives its source, and its inputs. Steps that eager refuses, or that grow too large, are left out."""
+    """Steps that eager refuses, or that grow too large, are left out."""
     pick = random.Random(seed)
-    generator = torch.Generator().manual_seed(seed)
-    shape = [MOST_ELEMENTS + 1]
-    while torch.Size(shape).numel() > MOST_ELEMENTS // 2:
-        shape = pick.choices(LENGTHS, k=pick.randint(1, 4))
-    dtype = pick.choice([torch.float32, torch.bfloat16, torch.int64, torch.float64])
-    narrow = [pick.choice([1, length]) for length in shape]
-    inputs = [torch.randint(-3, 4, each, generator=generator).to(dtype) for each in (shape, shape, narrow)]
-    values = {f"v{k}": x.clone() for k, x in enumerate(inputs)}
-    lines = []
-    for _ in range(pick.randint(2, 9)):
+    shape = [MOST_ELEMENTS]
+    while torch.Size(max(n, 1) for n in shape).numel() > MOST_ELEMENTS // 2:
+        shape = tuple(pick.choices(LENGTHS, k=pick.randint(1, 4)))
+    narrow = tuple(pick.choice([1, length]) for length in shape)
+    program = Program(seed, (shape, shape, narrow), "float64" if seed % 3 == 2 else pick.choice(DTYPES))
+    values = {f"v{k}": x.detach() for k, x in enumerate(program.load()[1])}
+    for _ in range(pick.randint(2, 10)):
         names = list(values)
         dims = {letter: pick.randrange(len(shape)) for letter in "de"}
+        dtype = pick.choice(DTYPES[2:] if program.trains else DTYPES)  # a narrow gradient would round
         step = pick.choice(STEPS).format(
-            x=pick.choice(names[-3:]), y=pick.choice(names), n=pick.randint(1, 9), **dims
+            x=pick.choice(names[-3:]), y=pick.choice(names), n=pick.randint(1, 9), dtype=dtype, **dims
         )
         try:
             if (
@@ -64,46 +150,28 @@ def random_program(seed):
                 <= MOST_ELEMENTS
             ):
                 values[f"v{len(values)}"] = eval(step, {"torch": torch}, values)
-                lines.append(f"v{len(values) - 1} = {step}")
-        except (RuntimeError, IndexError):
+                program = replace(program, steps=(*program.steps, step))
+        except (RuntimeError, IndexError, ZeroDivisionError):
             continue
-    results = ", ".join([list(values)[-1], *pick.sample(list(values), 2)])
-    return "\n    ".join(["def program(v0, v1, v2):", *lines, f"return v0 + 1, {results}"]), inputs
+    program = replace(program, results=("v0 + 1", list(values)[-1], *pick.sample(list(values), 2)))
+    # It may have overwritten what its backward needs.
+    return program if program.is_valid() else next((x for x in program.smaller() if x.is_valid()), None)
 
 
-def with_gradients(source, inputs):
-    """The program works on copies, since it may write to them."""
-    head, _, body = source.partition("\n")
-    leaves = [x.double().requires_grad_() for x in inputs]
-    return f"{head}\n    v0, v1, v2 = v0 * 1, v1 * 1, v2 * 1\n{body}", leaves
-
-
-def eager_refuses(program, inputs):
-    try:
-        gradients(program(*inputs), inputs)
-    except RuntimeError:  # it has overwritten what its backward needs
-        return True
-    return False
+def shrunk(program, fails):
+    while found := next((each for each in program.smaller() if each.is_valid() and fails(each)), None):
+        program = found
+    return program
 
 
 def check_program(seed, device):
-    source, inputs = random_program(seed)
-    trains = seed % 3 == 2
-    if trains:
-        source, inputs = with_gradients(source, inputs)
-    namespace = {"torch": torch, "__name__": __name__}
-    exec(source, namespace)
-    torch.compiler.reset()
-    program = namespace["program"]
-    try:
-        with torch.set_grad_enabled(trains):
-            if not (trains and eager_refuses(program, inputs)):
-                Checked(program, device, tolerance=1e-4 * trains, dynamic=seed % 4 == 0)(*inputs)
-    except Exception as error:
-        return (
-            f"seed {seed}, {inputs[0].dtype}{[list(x.shape) for x in inputs]}: {str(error)[:300]}\n{source}"
-        )
-    return None
+    """Gives nothing, or a script that shows the failure."""
+    program = random_program(seed)
+    if program is None or not (failure := program.failure(device)):
+        return None
+    program = shrunk(program, lambda each: (each.failure(device) or "")[:25] == failure[:25])
+    check = f"Checked(program, {device!r}, fallbacks=None, dynamic={seed % 4 == 0})(*inputs)"
+    return f"# {program.failure(device)}\n{program.source()}from oracle import Checked\n{check}\n"
 
 
 def main():

@@ -91,7 +91,7 @@ def assert_same_gradients(actual, ours, expected, theirs, tolerance=None):
 
 
 class Checked:
-    """Each call asserts that `fn` is compiled whole, with just the named fallbacks, and acts as eager."""
+    """Each call asserts that `fn` is compiled whole and acts as eager. `fallbacks=None` allows any."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Checked:
         dynamic_dims=(),
         **settings,
     ):
-        self.fn, self.device, self.fallbacks, self.tolerance = fn, device, set(fallbacks), tolerance
+        self.fn, self.device, self.fallbacks, self.tolerance = fn, device, fallbacks, tolerance
         self.compiled = torch.compile(
             fn, backend=firesteel.backend, fullgraph=fullgraph, dynamic=dynamic, **settings
         )
@@ -121,7 +121,7 @@ class Checked:
         self.graphs += graphs
         assert self.graphs, "nothing was compiled"
         assert [graph.untraced for graph in graphs if graph.untraced] == []
-        assert {step.name for step in self.steps("fallback")} == self.fallbacks
+        assert self.fallbacks is None or {step.name for step in self.steps("fallback")} == set(self.fallbacks)
         assert_same((actual, state_of(ours)), (expected, state_of(theirs)), self.tolerance)
         assert sharing((actual, ours)) == sharing((expected, theirs))
         assert_same_gradients(actual, ours, expected, theirs, self.tolerance)

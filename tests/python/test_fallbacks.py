@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,3 +97,9 @@ def test_an_untraceable_graph_runs_with_one_warning_that_names_the_line():
     assert_same(results, [fn(torch.ones(2, 2))] * 2)
     assert len(caught) == 1
     assert firesteel.stats()["untraced_graphs"] == before + 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="the page is for the newest PyTorch")
+def test_the_page_of_ops_is_current():
+    root = Path(__file__).parents[2]
+    assert runpy.run_path(str(root / "scripts/list_ops.py"))["page"]() == (root / "docs/ops.md").read_text()

@@ -1,47 +1,47 @@
 import pytest
-import timm
 import torch
-import transformers as hf
 
-from oracle import Checked
+pytest.importorskip("timm")
 
-SMALL = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "vocab_size": 99,
-}
-LANGUAGE_MODELS = {
-    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL)),
-    "gpt2": lambda: hf.GPT2LMHeadModel(
-        hf.GPT2Config(n_embd=64, n_layer=2, n_head=4, vocab_size=99, use_cache=False)
-    ),
-    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_key_value_heads=2, use_cache=False)),
-    "t5": lambda: hf.T5EncoderModel(hf.T5Config(d_model=64, d_ff=96, d_kv=16, num_layers=2, vocab_size=99)),
-}
+from architectures import ARCHITECTURES, effects, first_output
+from firesteel._stats import recording
 
-
-@pytest.mark.parametrize("name", LANGUAGE_MODELS)
-@pytest.mark.parametrize("padded", [False, True])
-def test_language_models(device, name, padded):
-    model = LANGUAGE_MODELS[name]().eval().to(device)
-    mask = (torch.arange(21) < torch.tensor([[21], [13]])).long() if padded else None
-    Checked(lambda tokens, mask: model(tokens, attention_mask=mask)[0], device)(
-        torch.randint(99, (2, 21)), mask
-    )
+ON_THE_EMULATOR = (
+    "bert",
+    "gpt2",
+    "llama",
+    "t5",
+    "test_resnet",
+    "test_efficientnet",
+    "test_convnext",
+    "test_vit",
+    "UNet2DModel",
+)
+FALLBACKS = {"mixtral": ("aten::histc", "transformers::")}
 
 
-@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
-def test_image_models(device, name):
-    Checked(timm.create_model(name).eval().to(device), device)(torch.randn(2, 3, 160, 160))
-
-
-def test_diffusion_unet(device):
-    diffusers = pytest.importorskip("diffusers")
-    blocks = {
-        "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-        "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-    }
-    model = diffusers.UNet2DModel(block_out_channels=(32, 64), layers_per_block=1, **blocks).eval().to(device)
-    Checked(lambda x, t: model(x, t).sample, device)(torch.randn(2, 3, 16, 16), torch.tensor([3, 70]))
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_is_as_exact_as_eager(device, generates_cuda, name, trains):
+    """Deep gradients cancel, so the measure is how far eager itself is from the answer in float64."""
+    if generates_cuda and device == "cpu" and (trains or name not in ON_THE_EMULATOR):
+        pytest.skip("too slow to emulate")
+    model, inputs = ARCHITECTURES[name](name)
+    model.train(trains)
+    with torch.set_grad_enabled(trains), recording() as graphs:
+        exact = effects(first_output, model, inputs, device, torch.float64)
+        eager = effects(first_output, model, inputs, device, torch.float32)
+        ours = effects(torch.compile(first_output, backend="firesteel"), model, inputs, device, torch.float32)
+    steps = [step for graph in graphs for step in graph.steps]
+    assert steps
+    assert any(step.is_backward for step in steps) == trains
+    assert not [
+        x.name for x in steps if x.kind == "fallback" and not x.name.startswith(FALLBACKS.get(name, ()))
+    ]
+    for got, usual, wanted in zip(ours, eager, exact, strict=True):
+        assert (got is None) == (usual is None)
+        if got is not None:
+            assert (got.dtype, got.shape) == (usual.dtype, usual.shape)
+            ours_off, eager_off = ((x.double() - wanted.double()).nan_to_num().norm() for x in (got, usual))
+            assert ours_off <= 8 * eager_off + 2e-6 * (1 + wanted.double().nan_to_num(0, 0, 0).norm())
+            assert torch.equal(got.isfinite(), usual.isfinite())

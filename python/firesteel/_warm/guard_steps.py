@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -143,6 +144,22 @@ class HasNoNewMarkings:
     def __call__(self, tensor: torch.Tensor) -> bool:
         attributes = tensor.__dict__
         return not attributes or all(dims.issuperset(attributes.get(name, ())) for name, dims in self.allowed)
+
+
+@dataclass(frozen=True)
+class Named:
+    module: str
+    path: str
+
+    @property
+    def __name__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def __call__(self, _: object) -> Any:
+        found = functools.reduce(
+            lambda x, name: getattr(x, name, None), self.path.split("."), sys.modules.get(self.module)
+        )
+        return getattr(found, "__func__", found)
 
 
 def subclass_metadata(tensor: Any) -> Any:

@@ -138,6 +138,9 @@ class GuardWriter:
     def probe(self, place: int, function: Callable[[Any], Any], value: Any) -> None:
         self.add(Op.EQUALS, self.add(Op.CALL, place, function), function(value))
 
+    def add_named(self, named: steps.Named) -> None:
+        self.add_value(self.add(Op.CALL, LOCALS, named), named(None), by_identity=True)
+
     def add_keys(self, source: Source, is_ordered: bool) -> None:
         mapping = self.value_of(source)
         # Which types are registered there depends on what has been imported. Each class's fingerprint says.
@@ -191,6 +194,9 @@ class GuardWriter:
         if type(source) is sources.FloatTensorSource:  # making the tensor would take microseconds
             self.add_identity(Op.TYPE_IS, self.place_of(source.base), type(self.value_of(source.base)))
             return
+        if kind == "HASATTR" and not given:  # older versions put this guard on the attribute itself
+            attribute: Any = source.base if isinstance(source, sources.NNModuleSource) else source
+            source, given = attribute.base, {"attr": getattr(attribute, "member", "__code__")}
         place, value = self.place_of(source), self.value_of(source)
         is_bare = type(value) is object  # Dynamo compares these by identity, and guards only their type
         if getattr(getattr(source, "base", None), "global_name", "").startswith("__builtins_dict__"):

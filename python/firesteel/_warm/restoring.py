@@ -69,8 +69,8 @@ def restore_guards(saved: SavedFrame, frame: Any, added: dict[str, Any]) -> Any:
     if reason := why_not(frame.f_locals):
         raise Mismatch(reason)
     prints = Fingerprints(saved.guards.names)
-    for value, is_opaque, expected in saved.dependencies:
-        if fingerprint_of(prints, value, is_opaque) != expected:
+    for value, expected in saved.dependencies:
+        if fingerprint_of(prints, value) != expected:
             raise Mismatch(f"{getattr(value, '__qualname__', value)} has changed")
 
     manager: Any = GuardManagerWrapper()

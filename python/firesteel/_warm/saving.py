@@ -16,9 +16,9 @@ from firesteel._backend import CompiledGraph
 from firesteel._warm.dynamo_run import Traced
 from firesteel._warm.fingerprints import Fingerprints, codes_in, is_torchs
 from firesteel._warm.graphs import SavedGraph, save_graph
-from firesteel._warm.guard_steps import SavedGuards
+from firesteel._warm.guard_steps import Named, SavedGuards
 from firesteel._warm.guard_writer import GuardWriter
-from firesteel._warm.pickling import NotPortable, find, pickled
+from firesteel._warm.pickling import NotPortable, pickled
 
 
 @contextlib.contextmanager
@@ -58,18 +58,16 @@ class Call:
 class SavedFrame:
     guards: SavedGuards
     global_state: str
-    dependencies: list[tuple[Any, bool, str]]
-    """Functions and ops that no guard reaches: each with whether Dynamo only ran it, and its fingerprint."""
+    dependencies: list[tuple[Any, str]]
+    """The functions and ops that the graph calls, each with its fingerprint."""
     added: dict[str, Any]
     """The globals that Dynamo added, by name: a module, a class, or None for the builtins."""
     body: bytes
     """The transformed code, and the globals that only it uses. It is unpickled once the guards hold."""
 
 
-def fingerprint_of(prints: Fingerprints, value: Any, is_opaque: bool) -> str:
-    return (
-        repr(prints.function(value, is_opaque)) if isinstance(value, types.FunctionType) else prints.of(value)
-    )
+def fingerprint_of(prints: Fingerprints, value: Any) -> str:
+    return repr(prints.function(value, True)) if isinstance(value, types.FunctionType) else prints.of(value)
 
 
 def call_in(function: Any) -> Call:
@@ -125,7 +123,7 @@ class FrameSaver:
     def add_globals_of(self, code: types.CodeType) -> list[str]:
         return [name for each in codes_in(code) for name in each.co_names if self.add_global(name)]
 
-    def dependencies(self) -> list[tuple[Any, bool, str]]:
+    def dependencies(self) -> list[tuple[Any, str]]:
         graphs = [each.graph for each in self.own.values() if isinstance(each, Call)]
         opaque = [
             target
@@ -136,26 +134,39 @@ class FrameSaver:
             )
             or (isinstance(target, types.FunctionType) and not is_torchs(target))
         ]
-        found = [(target, True, fingerprint_of(self.prints, target, True)) for target in opaque]
+        return [(target, fingerprint_of(self.prints, target)) for target in opaque]
+
+    def guard_the_rest(self, writer: GuardWriter) -> None:
+        """Dynamo traces some functions that none of its guards reach."""
         self.prints.codes_seen.update(codes_in(self.frame.f_code))
-        for code in self.traced.codes:
-            is_fixed = code.co_filename.startswith((TORCH_FOLDER, "<frozen")) or is_standard(code.co_filename)
-            if not is_fixed and code not in self.prints.codes_seen:
-                holder = function_with(code)
-                found.append((holder, False, fingerprint_of(self.prints, holder, False)))
-                if code not in self.prints.codes_seen:
-                    raise NotPortable(f"nothing would show a change of {code.co_name} in {code.co_filename}")
-        return found
+        # A class's fingerprint covers its methods, but is taken only once.
+        held = [getattr(value, "__code__", value) for value, _ in writer.identities.values()]
+        guarded = {
+            x
+            for code in (self.frame.f_code, *held)
+            if isinstance(code, types.CodeType)
+            for x in codes_in(code)
+        }
+        for code in dict.fromkeys(self.traced.codes):
+            if (
+                code in guarded
+                or code.co_filename.startswith((TORCH_FOLDER, "<frozen"))
+                or is_standard(code.co_filename)
+            ):
+                continue
+            place = place_of(code)
+            if code not in self.prints.codes_seen or isinstance(place(None), types.FunctionType | property):
+                writer.add_named(place)
+            if code not in self.prints.codes_seen:
+                raise NotPortable(f"nothing would show a change of {code.co_name} in {code.co_filename}")
 
     def save(self, code: types.CodeType) -> bytes:
         self.add_globals_of(code)
-        guards = SavedGuards(
-            GuardWriter(self.traced, self.prints, self.add_global).write(), self.prints.names
-        )
+        writer = GuardWriter(self.traced, self.prints, self.add_global)
+        guards, dependencies = SavedGuards(writer.write(), self.prints.names), self.dependencies()
+        self.guard_the_rest(writer)
         state = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
-        return pickled(
-            SavedFrame(guards, str(state), self.dependencies(), self.added, pickled((code, self.own)))
-        )
+        return pickled(SavedFrame(guards, str(state), dependencies, self.added, pickled((code, self.own))))
 
 
 @functools.cache
@@ -163,11 +174,8 @@ def is_standard(file: str) -> bool:
     return file.startswith(STANDARD_FOLDER) and "-packages" not in file
 
 
-def function_with(code: types.CodeType) -> Any:
+def place_of(code: types.CodeType) -> Named:
     """The function of a module or a class that this code is, or is part of."""
     module = inspect.getmodule(code)
     path = getattr(code, "co_qualname", code.co_name).partition(".<locals>")[0]
-    try:
-        return find(module.__name__ if module else "builtins", path)
-    except AttributeError as error:
-        raise NotPortable(f"nothing would show a change of {code.co_name} in {code.co_filename}") from error
+    return Named(module.__name__ if module else "builtins", path)

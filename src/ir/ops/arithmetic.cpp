@@ -245,6 +245,7 @@ void define_selection(OpTable& table) {
       },
       strides::elementwise);
   table.define({"masked_fill.Scalar", "masked_fill.Tensor"}, [=](Call& call) {
+    require(!call.is_tensor(2) || call.type(2).rank() == 0, "the value is not a scalar");
     return where(mask_at(call, 1), call.operand(2, call.type(0).dtype), call.tensor(0));
   });
 }

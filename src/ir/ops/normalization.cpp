@@ -39,6 +39,8 @@ DType statistics_dtype(const Call& call, std::initializer_list<int> parameters) 
 Results layer_norm(Call& call) {
   const Tensor x = call.floats(0);
   const Dims dims = last_dims(x.rank(), static_cast<int>(call.sizes(1).size()));
+  require(!dims.empty() && call.assume().same(permuted(x.sizes(), dims), call.sizes(1)),
+          "the rows have other sizes");
   require(call.assume().below(0, product(call.sizes(1))), "the rows are empty");
   const Moments parts = moments(x, dims);
   const Tensor scale = rsqrt(parts.squared_error / count_of(x, dims) + call.real(4));

@@ -9,6 +9,12 @@ using Windows = std::vector<Window>;
 
 /// Reads (kernel_size, stride, padding), then the dilation if there is one, then ceil_mode.
 Windows sliding_windows(Call& call, int count, bool dilated) {
+  const TensorType& x = call.type(0);
+  require((x.rank() == count + 1 || x.rank() == count + 2) &&
+              call.assume().below(0, x.sizes[x.rank() - count - 1]),
+          "there are no channels");
+  require(dilated || count == 2 || !call.on_cpu() || !is_half(x.dtype),
+          "the CPU has it only in full precision");
   const Sizes lengths = call.per_dim(1, count);
   const Sizes strides = call.sizes(2).empty() ? lengths : call.per_dim(2, count);
   const Sizes paddings = call.per_dim(3, count);

@@ -20,6 +20,7 @@ class Folding {
   Folding(Call& call, int dims_position, int keep_position) : keep_(call.flag(keep_position)) {
     const int rank = call.type(0).rank();
     if (call.has(dims_position)) dims = call.dims(dims_position, rank);
+    require(rank <= 64, "PyTorch reduces at most 64 dimensions");
     if (dims.empty()) dims = all_dims(rank);
     std::ranges::sort(dims);
   }

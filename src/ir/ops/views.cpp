@@ -268,8 +268,10 @@ void define_with_scatter(OpTable& table, std::string_view name, std::string_view
 
 void define_views(OpTable& table) {
   table.define_view({"alias", "detach"}, [](Call&, const Layout& x) { return Layouts{x}; });
-  table.define_view({"t"},
-                    [](Call&, const Layout& x) { return Layouts{transposed(x, 0, x.rank() == 2 ? 1 : 0)}; });
+  table.define_view({"t"}, [](Call&, const Layout& x) {
+    require(x.rank() <= 2, "it takes a matrix");
+    return Layouts{x.rank() < 2 ? x : transposed(x, 0, 1)};
+  });
   table.define_view({"transpose.int"}, [](Call& call, const Layout& x) {
     return Layouts{transposed(x, call.dim(1, x.rank()), call.dim(2, x.rank()))};
   });

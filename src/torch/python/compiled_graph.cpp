@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <pybind11/functional.h>
+#include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/utils/python_symnode.h>
 #include "support/text.h"
 #include "torch/python/python.h"
@@ -45,7 +46,7 @@ class CompiledGraph {
 
   py::object call(const py::args& objects) {
     // A mode or a transform that is active now must see every op.
-    if (c10::impl::dispatch_mode_enabled() ||
+    if (c10::impl::dispatch_mode_enabled() || torch::autograd::ForwardADLevel::try_get_by_idx(0) ||
         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode))
       return eager_(*objects);
     std::vector<Argument> args = to_arguments(objects);

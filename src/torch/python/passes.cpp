@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pybind11/functional.h>
 
+#include <map>
 #include "ir/copy.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
@@ -265,6 +266,11 @@ void bind_passes(py::module_& module) {
   for (const Rewrite& rewrite : kRewrites) rewrites.push_back(rewrite.name);
   module.attr("LOWERING_PASSES") = is_required;
   module.attr("REWRITES") = rewrites;
+  module.def("ops_in_table", [] {
+    std::map<std::string, bool> is_library;
+    for (const auto& [name, definition] : op_table().all()) is_library[name] = definition.is_library;
+    return is_library;
+  });
   module.def("plugin_name", [](const std::string& path) { return load_plugin(path).name; });
   module.def("optimize_text", &optimize_text);
   const py::class_<Graph, Subgraph> example(module, "Example");

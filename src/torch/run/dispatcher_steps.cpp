@@ -4,6 +4,7 @@
 #include "torch/conversions.h"
 #include "torch/run/frame.h"
 #include "torch/run/host.h"
+#include "torch/run/signature.h"
 
 namespace firesteel {
 
@@ -105,10 +106,9 @@ void Frame::adopt(const DispatcherCall& call, int buffer, at::Tensor result) {
   TORCH_CHECK(result.sizes() == c10::IntArrayRef(sizes) && result.scalar_type() == to_scalar_type(type.dtype),
               call.op, " returned ", result.scalar_type(), result.sizes(), ", but its fake implementation ",
               to_scalar_type(type.dtype), c10::IntArrayRef(sizes));
-  const bool usable = !has_place && result.use_count() == 1 && result.storage().use_count() == 1 &&
-                      !result.is_conj() && !result.is_neg() &&
-                      result.device() == executable_.device_of(buffer) && is_aligned(result) &&
-                      has_strides(result, strides);
+  const bool usable = !has_place && is_plain(result) && result.use_count() == 1 &&
+                      result.storage().use_count() == 1 && result.device() == executable_.device_of(buffer) &&
+                      is_aligned(result) && has_strides(result, strides);
   if (usable) {
     if (result.strides() != c10::IntArrayRef(strides))
       result.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);

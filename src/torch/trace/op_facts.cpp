@@ -29,6 +29,14 @@ std::optional<c10::OperatorHandle> find_functional(const c10::FunctionSchema& sc
   return std::nullopt;
 }
 
+/// PyTorch's own code for these only calls other ops. A foreach op, taken tensor by tensor, fuses.
+bool expands_well(const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
+         (name.starts_with("aten::_foreach_") || name == "aten::binary_cross_entropy_with_logits" ||
+          name == "aten::soft_margin_loss" || name == "aten::soft_margin_loss_backward");
+}
+
 }  // namespace
 
 OpFacts::OpFacts(const c10::OperatorHandle& op, std::span<const std::string> splitting_ops)
@@ -41,6 +49,7 @@ OpFacts::OpFacts(const c10::OperatorHandle& op, std::span<const std::string> spl
                    op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
                    !op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
                    !op.hasKernelForDispatchKey(c10::DispatchKey::CUDA)),
+      is_written_in_ops(!is_splitting && expands_well(op)),
       // Nothing says whether an op from elsewhere is pure, so each call of it is kept, in order.
       has_effects(!name.starts_with("aten::") || op.hasTag(at::Tag::nondeterministic_seeded) ||
                   (op.schema().returns().empty() && !op.schema().is_mutable())),

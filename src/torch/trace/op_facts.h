@@ -15,6 +15,7 @@ struct OpFacts {
   bool is_splitting;
   /// PyTorch defines it by other ops, and autograd, which would have expanded it, was skipped.
   bool is_composite;
+  bool is_written_in_ops;  // likewise, but below autograd
   bool has_effects;
   bool returns_view;
   bool changes_layout;  // of its first argument, in place

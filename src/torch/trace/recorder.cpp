@@ -124,8 +124,7 @@ void Recorder::record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     return describe(Origin{source, name});
   };
   if (facts_of(op).is_composite) return run_composite(op, stack);
-  // Tensor by tensor, each with all that is done to it, is what fuses.
-  if (facts_of(op).name.starts_with("aten::_foreach_"))
+  if (facts_of(op).is_written_in_ops)
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack);
   const auto first = stack.end() - std::ssize(op.schema().arguments());
   const Values args(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
@@ -225,8 +224,8 @@ std::optional<Recorder::Values> Recorder::run_special(const OpFacts& facts, cons
     return Values{literal(args[0].toTensor())};
   if (name == "aten::detach_") return Values{args[0]};
   if (name == "aten::is_same_size")
-    return Values{
-        assume_.same(traced(args[0].toTensor()).layout.sizes, traced(args[1].toTensor()).layout.sizes)};
+    return Values{static_cast<bool>(
+        assume_.same(traced(args[0].toTensor()).layout.sizes, traced(args[1].toTensor()).layout.sizes))};
   if (name == "aten::resize_") {
     TraceTensor& tensor = traced(args[0].toTensor());
     if (assume_.same(tensor.layout.sizes, sizes_of(args[1])) && args[2].isNone()) return Values{args[0]};
