@@ -53,6 +53,7 @@ class Settings:
         disabled_passes: Sequence[str],
         sizes: Sequence[Sequence[int]],
         store: Store | None,
+        frozen: Sequence[int],
         /,
     ) -> None: ...
 

@@ -20,6 +20,7 @@ class Options:
     disabled_passes: tuple[str, ...] = ()
     check_passes: bool = False
     cuda_graphs: bool = True
+    freeze: bool = False
     dump_dir: str | None = None
     cache: bool = True
     cache_dir: str | None = None

@@ -134,6 +134,12 @@ class Arguments:
                 self.members.setdefault(position, {})[name] = place
                 self.fetches.append((position, type(value), name, place))
 
+    def weights(self) -> list[int]:
+        """The positions of parameters, and of the tensors in them."""
+        return [
+            k for k, (root, _) in enumerate(self.origins) if isinstance(self.values[root], torch.nn.Parameter)
+        ]
+
 
 class Subclasses:
     """Serves one trace."""

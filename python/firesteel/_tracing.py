@@ -60,7 +60,7 @@ def state_restored() -> Iterator[None]:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         stack.callback(leave_transforms)
         stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(torch._C._is_fwd_grad_enabled()))
-        if torch._C._autograd._saved_tensors_hooks_is_enabled():
+        if torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None:
             stack.callback(torch._C._autograd._saved_tensors_hooks_enable)
         yield
 
@@ -182,7 +182,7 @@ class VariantBuilder:
             return _stats.Compilation(dict(runner.seconds), untraced=attempt.problem), trace.untraced(), graph
 
         try:
-            variant, settings = self.compile(trace, runner)
+            variant, settings = self.compile(trace, runner, args)
         except Exception as error:
             if runner.blames_user or isinstance(
                 error, Warning | OSError | MemoryError | torch.OutOfMemoryError
@@ -209,13 +209,18 @@ class VariantBuilder:
         )
         return compilation, variant, attempt.completion
 
-    def compile(self, trace: _core.Trace, runner: PassRunner) -> tuple[_core.Variant, _core.Settings]:
+    def compile(
+        self, trace: _core.Trace, runner: PassRunner, args: Arguments
+    ) -> tuple[_core.Variant, _core.Settings]:
         options = self.options
         if options.check_passes:
             runner.real_inputs = trace.real_inputs()
         uses_graphs = options.cuda_graphs and _cuda.allocator_suits_graphs()
+        frozen = args.weights() if options.freeze else []
         with opened_store(options) as store:
-            settings = _core.Settings(uses_graphs, options.disabled_passes, options.compile_sizes, store)
+            settings = _core.Settings(
+                uses_graphs, options.disabled_passes, options.compile_sizes, store, frozen
+            )
             with progress_shown(settings, len(options.compile_sizes)):
                 variant = trace.compile(settings, runner)
         for problem in (skipped := variant.skipped_sizes()):

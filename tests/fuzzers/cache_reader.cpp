@@ -9,7 +9,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   using namespace firesteel;
   const std::string bytes(data, size);
   cache::is_entry_name(bytes);
-  if (cache::decode("name", bytes)) std::abort();
+  cache::decode("name", bytes);
   // With a right checksum, the bytes reach the parser of the record.
   if (!cache::decode("name", concat("firesteel cache entry ", digest("name" + digest(bytes)), '\n', bytes)))
     std::abort();

@@ -142,6 +142,8 @@ def first_output(model, inputs):
 def effects(function, model, inputs, device, dtype):
     """The output, each gradient and each buffer."""
     model = copy.deepcopy(model).to(device, dtype)
+    if dtype == torch.float64 and hasattr(getattr(model, "config", None), "num_local_experts"):
+        model.set_experts_implementation("eager")  # the grouped product has no float64
     inputs = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in inputs.items()}
     output = function(model, inputs)
     if output.requires_grad:

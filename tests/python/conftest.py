@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers share the cores, and spinning would waste them
+
 import pytest
 import torch
 

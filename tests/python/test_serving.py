@@ -187,7 +187,48 @@ def test_progress_shows_on_a_terminal_alone(monkeypatch, is_terminal):
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setattr(_progress, "QUIET_SECONDS", 0)
-    with _progress.progress_shown(_core.Settings(False, [], [], None), 35):
+    with _progress.progress_shown(_core.Settings(False, [], [], None, []), 35):
         while is_terminal and not stream.getvalue():
             time.sleep(0.001)
     assert ("0 of 35 sizes" in stream.getvalue()) == is_terminal
+
+
+def test_freeze_computes_what_comes_from_weights_once(device):
+    def function(x, weight, scale):
+        return x @ (weight * scale.exp()).to(torch.bfloat16).float().T + weight.sum(1)
+
+    compiled = torch.compile(function, backend="firesteel", options={"freeze": True, "compile_sizes": [2]})
+    weights = [
+        [torch.nn.Parameter(torch.randn(shape, device=device)) for shape in ((40, 64), (64,))]
+        for _ in range(2)
+    ]
+    with recording() as graphs:
+        for rows, turn in ((9, 0), (9, 1), (7, 0), (2, 1), (7, 1)):
+            x = torch.randn(rows, 64, device=device)
+            assert_same(compiled(x, *weights[turn]), function(x, *weights[turn]))
+    assert graphs
+    assert not {op for graph in graphs for step in graph.steps for op, _ in step.origins} & {
+        "aten::exp",
+        "aten::sum.dim_IntList",
+    }
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_frozen_model_matches_eager(checked, trains):
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(4, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Linear(7, 5)
+    ).train(trains)
+    compiled = checked(lambda model, x: model(x), options={"freeze": True})
+    with torch.set_grad_enabled(trains):
+        for _ in range(2):
+            model[0].reset_parameters()  # each call gets a copy, which may lie where the last one did
+            compiled(model, torch.randn(2, 4, 9, 9))
+
+
+def test_freeze_leaves_quantised_weights_narrow():
+    weight = torch.nn.Parameter(torch.randint(-9, 9, (512, 256), dtype=torch.int8), requires_grad=False)
+    scale = torch.nn.Parameter(torch.rand(512, 1))
+    compiled = torch.compile(lambda x: x @ (weight * scale).T, backend="firesteel", options={"freeze": True})
+    with recording() as graphs:
+        assert_same(compiled(x := torch.randn(1, 256)), x @ (weight * scale).T)
+    assert ["read i8" in step.detail for step in graphs[0].steps] == [True]

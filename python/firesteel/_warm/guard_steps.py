@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -93,7 +94,11 @@ class SavedGuards:
             Op.KEY_AT: lambda x: f"list({x})[{number}]",
             Op.INSTANCE_DICT: lambda x: f"vars({x})",
             Op.TYPE: lambda x: f"type({x})",
-            Op.CALL: lambda x: operand if isinstance(operand, str) else f"{operand.__name__}({x})",
+            Op.CALL: lambda x: (
+                re.sub(r"\bL\b", lambda _: x, operand)
+                if isinstance(operand, str)
+                else f"{operand.__name__}({x})"
+            ),
             Op.CONSTANT: lambda _: f"G[{operand!r}]",
             Op.TYPE_IS: lambda x: f"the class of {x}",
             Op.CODE_IS: lambda x: f"the code of {x}",
@@ -162,8 +167,8 @@ class Named:
         return getattr(found, "__func__", found)
 
 
-def subclass_metadata(tensor: Any) -> Any:
-    return tensor.__tensor_flatten__()[1]
+def flattened(tensor: Any) -> Any:
+    return tensor.__tensor_flatten__()
 
 
 def is_not_none(value: Any) -> bool:

@@ -44,10 +44,10 @@ PROBES: dict[str, Callable[[Any], Any]] = {
     "NOT_NONE_MATCH": steps.is_not_none,
     "ORDERED_DICT_KEYS_MATCH": steps.ordered_keys,
     "ORDERED_DICT_ORDER_MATCH": steps.ordered_keys,
-    "TENSOR_SUBCLASS_METADATA_MATCH": steps.subclass_metadata,
     "TUPLE_ITERATOR_LEN": dynamo_guards.tuple_iterator_len,
     "WEAKREF_ALIVE": steps.is_not_none,
 }
+PATH = re.compile(r"\bL\['\w+'\](?:\.\w+|\[[\w']+\])*")
 FLOAT_AS_TENSOR = re.compile(r"___as_tensor\(([^()]*)\)\.item\(\)")
 
 
@@ -113,6 +113,8 @@ class GuardWriter:
             return self.add(
                 Op.ITEM, self.add(Op.ATTRIBUTE, self.place_of(base), source.field), source.idx_key
             )
+        if kind == "SubclassAttrListSource":
+            return self.add(Op.ITEM, self.add(Op.CALL, self.place_of(base), steps.flattened), 0)
         if kind == "TypeSource":
             return self.add(Op.TYPE, self.place_of(base))
         if kind == "ConstDictKeySource" and self.value_of(base) is not SUPPORTED_NODES:
@@ -123,11 +125,21 @@ class GuardWriter:
             kind == "GetItemSource" and type(index) is int
         ):
             return self.add(Op.ITEM, self.place_of(base), index)
+        self.place_of(base)
         return self.add_expression(source.name)
 
     def add_expression(self, text: str) -> int:
         for name in re.findall(r"\bG\['(\w+)'\]", text):
             self.add_global(name)
+        # Walking a long path in Python is slow, so a step that has the object at hand takes its place.
+        paths = PATH.findall(text)
+        start = paths[0] if paths and len(paths) == text.count("L[") else ""
+        for end in range(len(start), 0, -1):
+            known = start[:end]
+            if known in self.places and all(
+                f"{path}.".startswith((f"{known}.", f"{known}[")) for path in paths
+            ):
+                return self.add(Op.CALL, self.places[known], text.replace(known, "L"))
         return self.add(Op.CALL, LOCALS, text)
 
     def add_identity(self, op: Op, place: int, value: Any) -> None:
@@ -175,7 +187,9 @@ class GuardWriter:
         index = -1 if tensor.device.index is None else tensor.device.index
         self.add_identity(Op.TYPE_IS, place, type(tensor))
         self.add(Op.TENSOR, place, (tensor.dtype, keys, index, tensor.requires_grad, sizes, strides))
-        if not isinstance(tensor, torch.nn.Parameter) and "._buffers[" not in source.name:
+        if not isinstance(tensor, torch.nn.Parameter) and not re.search(
+            r"\._(buffers|parameters)\[", source.name
+        ):
             marks = [f"_dynamo_{name}" for name in steps.MARKINGS]
             self.probe(
                 place,
@@ -238,6 +252,9 @@ class GuardWriter:
                 self.add(Op.SAME_AS, place, number=self.place_of(given["source_b"]))
         elif kind == "TENSOR_MATCH":
             self.add_tensor(source, value)
+        elif kind == "TENSOR_SUBCLASS_METADATA_MATCH":
+            metadata = self.add(Op.ITEM, self.add(Op.CALL, place, steps.flattened), 1)
+            self.add(Op.EQUALS, metadata, steps.flattened(value)[1])
         elif kind in PROBES:
             self.add_identity(Op.TYPE_IS, place, type(value))
             self.probe(place, PROBES[kind], value)

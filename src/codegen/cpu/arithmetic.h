@@ -19,6 +19,7 @@ class Arithmetic {
  public:
   Arithmetic(llvm::IRBuilder<>& builder, Isa isa) : ir_(builder), isa_(isa) {}
 
+  Isa isa() const { return isa_; }
   /// Half-precision and opaque values are carried as their bits.
   llvm::Type* register_type(DType dtype, int lanes = 1) const;
   /// As `register_type`, but a bool is a byte.

@@ -133,8 +133,8 @@ class Emitter {
       body();
       at_.enter({}, nullptr);
     };
-    // AVX-512 masks cost next to nothing, and one copy of the body compiles in half the time.
-    if (!is_vector || is_whole || isa_ == Isa::Avx512) {
+    // One masked copy of the body compiles in half the time, and runs up to a third slower.
+    if (!is_vector || is_whole || (isa_ == Isa::Avx512 && extent_of(index).hint() < 3 * lanes.count)) {
       return loop(begin, end, is_vector ? lanes.count : 1, [&](Value* first) { step(first, !is_whole); });
     }
     Value* split = ir_.CreateSub(end, ir_.CreateURem(ir_.CreateSub(end, begin), ir_.getInt64(lanes.count)));

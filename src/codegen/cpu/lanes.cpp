@@ -3,6 +3,7 @@
 #include <llvm/Analysis/VectorUtils.h>
 #include <llvm/IR/Module.h>
 
+#include <llvm/IR/IntrinsicsX86.h>
 #include <bit>
 
 namespace firesteel::cpu {
@@ -184,6 +185,64 @@ Value* LaneEmitter::spaced_mask(Value* mask, int stride) {
                    arithmetic_.spread(ir_.getFalse(), lanes()));
 }
 
+/// Padding and resampling take elements that lie near each other. Two loads and a permutation get
+/// those several times faster than a gather.
+Value* LaneEmitter::gather(Value* base, DType dtype, Value* offsets, Value* mask, bool may_be_near) {
+  constexpr int kLanes = 16;
+  llvm::Type* type = arithmetic_.memory_type(dtype, lanes());
+  const auto one_by_one = [&] {
+    return ir_.CreateMaskedGather(type, element_address(base, dtype, offsets), alignment_of(dtype), mask,
+                                  llvm::Constant::getNullValue(type));
+  };
+  const int bytes = byte_size(dtype);
+  if (!may_be_near || arithmetic_.isa() != Isa::Avx512 || lanes() != kLanes || (bytes != 2 && bytes != 4))
+    return one_by_one();
+  llvm::Type* integers = offsets->getType();
+  Value* first = ir_.CreateIntMinReduce(
+      ir_.CreateSelect(
+          mask, offsets,
+          ConstantInt::get(integers, llvm::APInt::getSignedMaxValue(integers->getScalarSizeInBits()))),
+      true);
+  Value* picks = ir_.CreateSelect(mask, ir_.CreateSub(offsets, arithmetic_.spread(first, kLanes)),
+                                  llvm::Constant::getNullValue(integers));
+  Value* last = ir_.CreateIntMaxReduce(picks, false);
+  llvm::Function* function = ir_.GetInsertBlock()->getParent();
+  const auto new_block = [&] { return llvm::BasicBlock::Create(function->getContext(), "", function); };
+  llvm::BasicBlock* near = new_block();
+  llvm::BasicBlock* far = new_block();
+  llvm::BasicBlock* after = new_block();
+  ir_.CreateCondBr(
+      ir_.CreateAnd(ir_.CreateOrReduce(mask),
+                    ir_.CreateICmpULT(last, ConstantInt::get(last->getType(), uint64_t{2} * kLanes))),
+      near, far);
+
+  ir_.SetInsertPoint(near);
+  llvm::Type* word = ir_.getIntNTy(8 * bytes);
+  llvm::Type* words = integers->getWithNewType(word);
+  Value* wanted = ir_.CreateICmpULE(lane_numbers(word, 2 * kLanes),
+                                    arithmetic_.spread(ir_.CreateTrunc(last, word), 2 * kLanes));
+  Value* run = read(element_address(base, dtype, first), dtype, 2 * kLanes, wanted);
+  llvm::Type* halves = bytes == 4 ? words->getWithNewType(ir_.getFloatTy()) : words;
+  const auto half = [&](int begin) {
+    return ir_.CreateBitCast(arithmetic_.slice(run, begin, kLanes), halves);
+  };
+  Value* permuted =
+      ir_.CreateBitCast(ir_.CreateIntrinsic(bytes == 4 ? llvm::Intrinsic::x86_avx512_vpermi2var_ps_512
+                                                       : llvm::Intrinsic::x86_avx512_vpermi2var_hi_256,
+                                            {half(0), ir_.CreateTrunc(picks, words), half(kLanes)}),
+                        type);
+  ir_.CreateBr(after);
+
+  ir_.SetInsertPoint(far);
+  Value* gathered = one_by_one();
+  ir_.CreateBr(after);
+  ir_.SetInsertPoint(after);
+  llvm::PHINode* result = ir_.CreatePHI(type, 2);
+  result->addIncoming(permuted, near);
+  result->addIncoming(gathered, far);
+  return result;
+}
+
 Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* mask, bool is_constant) {
   const std::optional<int64_t> stride = lane_stride(offset);
   // The first lane is always within the loop, so a load that is the same for all ignores the tail.
@@ -201,10 +260,11 @@ Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* ma
     bits = ir_.CreateShuffleVector(read(address(0), dtype, lanes() * step, spaced_mask(mask, step)),
                                    llvm::createStrideMask(0, step, lanes()));
   } else {
-    llvm::Type* type = arithmetic_.memory_type(dtype, lanes());
-    bits = ir_.CreateMaskedGather(type, element_address(base, dtype, index(offset)), alignment_of(dtype),
-                                  mask ? arithmetic_.spread(mask, lanes()) : nullptr,
-                                  llvm::Constant::getNullValue(type));
+    // A step that is the same from lane to lane is known to be long by now.
+    const std::optional<Expr> slope = offset.slope(lanes_.loop);
+    const bool may_be_near = !slope || varies(offset - *slope * lanes_.loop);
+    bits = gather(base, dtype, index(offset), arithmetic_.spread(mask ? mask : ir_.getTrue(), lanes()),
+                  may_be_near);
   }
   return from_memory(bits, dtype);
 }

@@ -48,6 +48,7 @@ class LaneEmitter {
   Value* symbol(const Atom& atom, llvm::Type* type);
   Value* floor_divide(const Atom& division, Value* dividend, Value* divisor);
   Value* read(Value* address, DType dtype, int count, Value* mask);
+  Value* gather(Value* base, DType dtype, Value* offsets, Value* mask, bool may_be_near);
   void write(Value* address, DType dtype, Value* bits, Value* mask);
   Value* from_memory(Value* bits, DType dtype);
   Value* to_memory(Value* value, DType dtype);

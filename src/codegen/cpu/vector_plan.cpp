@@ -146,7 +146,8 @@ class Planner {
     const std::optional<Expr> stride = uses_varying_data(offset, varies) ? std::nullopt : offset.slope(loop);
     const bool is_near = stride && stride->is_constant() && stride->constant() >= -1 &&
                          stride->constant() <= kMaxShuffledStride;
-    if (!is_near) return 2.0 * native_;
+    // Steps that vary are mostly short, as in padding and resampling.
+    if (!is_near) return stride || offset.uses(AtomKind::Data) ? 2.0 * native_ : native_;
     return *stride == 0 || *stride == 1 ? 1 : 2.0 * static_cast<double>(std::abs(stride->constant()));
   }
 

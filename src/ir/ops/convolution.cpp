@@ -2,6 +2,7 @@
 
 #include "ir/ops/matmul.h"
 #include "ir/ops/op_table.h"
+#include "ir/ops/statistics.h"
 #include "ir/ops/windows.h"
 
 namespace firesteel {
@@ -122,6 +123,27 @@ Tensor blocked(Call& call, Tensor x, Tensor weight, std::vector<Window> windows)
                    DType::F32, sizes);
 }
 
+/// Only an input's layout is known here: what we compute ourselves lies as suits our kernels.
+bool suits_loops(Call& call) {
+  constexpr int64_t kMostTaps = 9;
+  const Value* source = call.tensor(kInput).value;
+  while (const Node* view = as_view(source)) source = view->operand(0);
+  return source->producer == nullptr && call.type(kInput).strides[1] == 1 &&
+         call.type(kInput).sizes[1] != 1 &&
+         product(std::span(call.type(kWeight).sizes).subspan(1)).hint() <= kMostTaps;
+}
+
+/// With channels last, a loop of our own takes them as its lanes, and nothing is transposed.
+Tensor depthwise_by_loops(Tensor x, Tensor weight, const std::vector<Window>& windows) {
+  const int count = static_cast<int>(windows.size());
+  Dims order = order_with_last(weight.rank(), {0});
+  weight = restride(widen(weight), dense_strides(weight.sizes(), order));
+  Sizes sizes = weight.sizes();
+  sizes.insert(sizes.begin() + 1, count - 1, 1);
+  const Tensor products = widen(extract_windows(x, windows, 0.0)) * reshape(weight, sizes);
+  return reduce(Combiner::Sum, products, last_dims(products.rank(), count), false);
+}
+
 Tensor convolution(Call& call) {
   const Tensor x = call.tensor(kInput);
   const Tensor weight = call.tensor(kWeight);
@@ -152,8 +174,10 @@ Tensor convolution(Call& call) {
   const bool library_is_faster =
       dtype == DType::BF16 && call.capabilities().bfloat16_dot_products && !is_depthwise;
   if (library_is_faster || !has_own_matrix_kernels(call, compute_type(dtype))) return by_library(call, sizes);
-  Tensor result = reshape(is_one_window(x, weight, windows)
-                              ? as_product(call, x, weight)
+
+  Tensor result = reshape(is_one_window(x, weight, windows) ? as_product(call, x, weight)
+                          : is_depthwise && suits_loops(call)
+                              ? depthwise_by_loops(x, weight, windows)
                               : blocked(call, widen(x), is_depthwise ? widen(weight) : weight, windows),
                           sizes);
   if (call.has(kBias)) result = result + along(call.floats(kBias), 1, x.rank());

@@ -66,6 +66,14 @@ bool suits_cuda_loops(const Call& call, Form form, Tensor a, Tensor b) {
          (a.numel() * b.size(2)).hint() <= kSmallProduct;
 }
 
+/// Our kernels use bfloat16 dot products only on pairs that lie together along the sum.
+bool misses_dot_products(const Call& call, Form form, Tensor b) {
+  if (b.dtype() != DType::BF16 || !call.capabilities().bfloat16_dot_products || stored_bytes(b)) return false;
+  const TensorType& right = call.type(form.first + 1);
+  return b.size(1).hint() % 2 != 0 ||
+         (call.type(form.first).strides.back() != 1 && right.strides[std::max(right.rank() - 2, 0)] != 1);
+}
+
 /// The operand with zeros after the end of its last dimensions. A matrix and its transpose share one copy.
 Tensor zero_padded(Call& call, int position, const Sizes& last_sizes) {
   const TensorType& type = call.type(position);
@@ -164,7 +172,7 @@ Tensor product_op(Call& call, Form form) {
   if (is_float(dtype) && !is_tiny(a, b)) {
     if (call.generates_cuda()) {
       if (!suits_cuda_loops(call, form, a, b)) return by_cublas(call, form, a, b, sizes);
-    } else if (!streams && !has_own_matrix_kernels(call, dtype)) {
+    } else if (!streams && (!has_own_matrix_kernels(call, dtype) || misses_dot_products(call, form, b))) {
       return call.call_library(call.node().op, call.args_in_eager_layout(), {call.type_for(dtype, sizes)})[0];
     }
   }

@@ -68,9 +68,12 @@ Tensor max_pool_gradient(Call& call, int count) {
   sizes.push_back(plane);
   index.push_back(Expr::data(0, plane));
   const Tensor positions = checked_index(call.tensor(call.node().args.back()), plane, {false, "IndexError"});
-  const Tensor flat =
-      scatter(Combiner::Sum, call.constant(0.0, gradient.dtype(), sizes), gradient, index, {positions});
-  return cast(reshape(flat, call.type(1).sizes), call.type(0).dtype);
+  // The sums are made in the input's layout.
+  Dims order = all_dims(static_cast<int>(sizes.size()));
+  if (order.size() == 3 && call.type(1).strides[1] == 1) std::swap(order[1], order[2]);
+  const Tensor flat = scatter(Combiner::Sum, call.constant(0.0, gradient.dtype(), permuted(sizes, order)),
+                              gradient, permuted(index, order), {positions});
+  return cast(reshape(permute(flat, order), call.type(1).sizes), call.type(0).dtype);
 }
 
 void define_pooling_and_padding(OpTable& table) {

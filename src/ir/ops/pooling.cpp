@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ir/ops/op_table.h"
 #include "ir/ops/statistics.h"
 #include "ir/ops/windows.h"
@@ -50,14 +52,17 @@ Results max_pool(Call& call, const Windows& windows) {
   const Tensor highest = fold_windows(Combiner::Max, x, windows);
   // Turns the position within the window into one within the plane.
   Tensor within = fold_windows(Combiner::ArgMax, x, windows);
+  // Vectors of 64-bit integers have no fast division.
+  if (std::ranges::all_of(windows, [](const Window& each) { return each.length.range().within(0, 1 << 10); }))
+    within = cast(within, DType::I32);
   Tensor position = call.iota(0);
   Expr plane_stride = 1;
   for (int dim = x.rank() - 1; const Window& window : Windows(windows.rbegin(), windows.rend())) {
     const Expr begin = window.begin(Expr::index(dim, window.count), x.size(dim));
-    const Tensor length = call.iota(window.length);
+    const Tensor length = call.iota(window.length, {}, within.dtype());
     // Padding wins a tie with -inf, where eager names the first real element.
     const Tensor first_real = call.iota(ceildiv(max(-begin, 0), window.dilation), highest.sizes());
-    const Tensor step = maximum(map(ScalarOp::Rem, {within, length}), first_real);
+    const Tensor step = maximum(cast(map(ScalarOp::Rem, {within, length}), DType::I64), first_real);
     position = position + (call.iota(begin, highest.sizes()) + step * call.iota(window.dilation)) *
                               call.iota(plane_stride);
     within = within / length;

@@ -116,7 +116,9 @@ Tensor logsumexp(Call& call) {
 
 Tensor cumulative(Call& call, Combiner combiner) {
   const DType dtype = accumulated_dtype(call, 2);
-  const DType running = dtype == DType::F32 && call.on_cpu() ? DType::F64 : compute_type(dtype);
+  // Eager runs wide on the CPU. So does a long sum of ours, without being told.
+  const DType running =
+      dtype == DType::F32 && call.on_cpu() && combiner != Combiner::Sum ? DType::F64 : compute_type(dtype);
   require(dtype != DType::Bool, "it is not defined for bool");
   const Tensor x = call.operand(0, dtype);
   const int dim = call.dim(1, x.rank());

@@ -17,7 +17,8 @@ Point point_at(int64_t position, const Point& sizes) {
 
 /// The part of a panel that lies in one row of the result and in one vector.
 struct Stretch {
-  Point corner;  // of the first window, in the input
+  int64_t image;  // where it starts in the input
+  Point corner;   // of the first window, in that image
   int64_t first_lane;
   int64_t count;
   bool ends_vector;
@@ -36,21 +37,23 @@ class WindowPacker {
   int64_t taps() const { return std::ssize(shifts_); }
 
   /// A panel wants all vectors of one tap together, and a depthwise sum all taps of one vector.
-  /// The result is valid until the next call on this thread.
-  Windows describe(const void* image, int64_t channels, Span columns, bool by_tap) const {
+  /// Columns count through all images. The result is valid until the next call on this thread.
+  Windows describe(const void* first_image, int64_t channels, Span columns, bool by_tap) const {
     thread_local std::vector<Stretch> stretches;
     thread_local std::vector<WindowRun> runs;
     stretches.clear();
     runs.clear();
     for (int64_t position = columns.begin; position < columns.end; position += stretches.back().count) {
       Point corner = point_at(position, geometry_.result);
+      const int64_t image = corner[0] / geometry_.result[0] * input_.strides[0];
+      corner[0] %= geometry_.result[0];
       const int64_t lane = (position - columns.begin) % kernels_.lanes;
       const int64_t count =
           std::min({geometry_.result[2] - corner[2], kernels_.lanes - lane, columns.end - position});
       for (int axis = 0; axis < 3; ++axis)
         corner[axis] = corner[axis] * geometry_.stride[axis] - geometry_.padding[axis];
       stretches.push_back(
-          {corner, lane, count, lane + count == kernels_.lanes || position + count == columns.end});
+          {image, corner, lane, count, lane + count == kernels_.lanes || position + count == columns.end});
     }
     for (auto first = stretches.begin(); first != stretches.end();) {
       const auto end = by_tap ? stretches.end()
@@ -60,7 +63,7 @@ class WindowPacker {
       }
       first = end;
     }
-    return {static_cast<const float*>(image),
+    return {static_cast<const float*>(first_image),
             channels,
             input_.strides[1],
             geometry_.stride[2],
@@ -79,7 +82,8 @@ class WindowPacker {
     while (begin < end && at[2] + (end - 1) * step >= input_.sizes[4]) --end;
     if (begin == end || at[0] < 0 || at[0] >= input_.sizes[2] || at[1] < 0 || at[1] >= input_.sizes[3])
       return {0, 0, stretch.ends_vector};
-    return {at[0] * input_.strides[2] + at[1] * input_.strides[3] + at[2] - stretch.first_lane * step,
+    return {stretch.image + at[0] * input_.strides[2] + at[1] * input_.strides[3] + at[2] -
+                stretch.first_lane * step,
             ((1U << end) - (1U << begin)) << stretch.first_lane, stretch.ends_vector};
   }
 
@@ -140,23 +144,26 @@ void convolution(const Machine& machine, const Strided& input, const Strided& we
   }
   const int64_t rows = weight.sizes[0] / groups;
   const int64_t depth = weight.sizes[1] * packer.taps();
-  const auto weights = [&](int64_t batch) {
-    return Matrix{weight.at(batch % groups * rows * depth), weight.dtype, depth, 1};
+  const auto weights = [&](int64_t group) {
+    return Matrix{weight.at(group * rows * depth), weight.dtype, depth, 1};
   };
-  const auto pack = [&](int64_t batch, Span part, Span columns, float* panel, int64_t /*stride*/) {
-    const int64_t channel = batch % groups * weight.sizes[1] + part.begin / packer.taps();
-    const void* image = input.at(batch / groups * input.strides[0] + channel * input.strides[1]);
+  const auto pack = [&](int64_t group, Span part, Span columns, float* panel, int64_t /*stride*/) {
+    const void* image = input.at((group * weight.sizes[1] + part.begin / packer.taps()) * input.strides[1]);
     machine.kernels.pack_windows(packer.describe(image, part.size() / packer.taps(), columns, true), panel);
   };
-  const auto finish = [&](Tile tile) {
-    tile.row_begin += tile.batch % groups * rows;
-    tile.row_end += tile.batch % groups * rows;
-    tile.batch /= groups;
-    epilogue(tile);
+  // The images lie side by side in the columns, so that small ones fill the vectors too.
+  const auto finish = [&](const Tile& tile) {
+    for (int64_t image = tile.column_begin / positions; image * positions < tile.column_end; ++image) {
+      const int64_t start = image * positions;
+      const int64_t first = std::max(tile.column_begin, start);
+      epilogue({tile.data + (first - tile.column_begin), tile.stride, image,
+                tile.batch * rows + tile.row_begin, tile.batch * rows + tile.row_end, first - start,
+                std::min(tile.column_end - start, positions)});
+    }
   };
-  multiply_blocked(machine, {.batches = input.sizes[0] * groups,
+  multiply_blocked(machine, {.batches = groups,
                              .rows = rows,
-                             .columns = positions,
+                             .columns = input.sizes[0] * positions,
                              .depth = depth,
                              .depth_unit = packer.taps(),
                              .is_pairs = false,

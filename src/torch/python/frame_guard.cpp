@@ -1,7 +1,7 @@
 // Checks that a frame is one for which a saved result of Dynamo holds.
 //
 // Each step takes the value of an earlier step, and either gets a new value from it or tests it.
-// Steps 0 and 1 are the frame's locals and globals. python/firesteel/warm/guards.py writes them.
+// Steps 0 and 1 are the frame's locals and globals. python/firesteel/_warm/guard_writer.py writes them.
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "torch/python/python.h"
@@ -72,18 +72,45 @@ struct TensorFacts {
   }
 };
 
+/// No two states of any dicts have the same version. Zero is none, as in the Pythons that keep none.
+uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  if (dict != nullptr && PyDict_Check(dict)) return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#pragma GCC diagnostic pop
+#endif
+  return 0;
+}
+
+PyObject* attributes_of(PyObject* object) {
+  PyObject** dict = _PyObject_GetDictPtr(object);
+  return dict ? *dict : nullptr;
+}
+
+/// Whether the class lets an instance's own dict decide this attribute.
+bool leaves_to_instance(PyTypeObject* type, PyObject* name) {
+  const py::str getter("__getattribute__");
+  const PyObject* member = _PyType_Lookup(type, name);
+  return (member == nullptr || Py_TYPE(member)->tp_descr_set == nullptr) &&
+         _PyType_Lookup(type, getter.ptr()) == _PyType_Lookup(&PyBaseObject_Type, getter.ptr());
+}
+
+/// What a step found in a dict last time. The dict holds it for as long as it has that version.
+struct Memo {
+  uint64_t version = 0;
+  PyObject* value = nullptr;
+  unsigned class_version = 0;
+};
+
 struct GuardStep {
   Op op;
   int input;
   int number;
   py::object operand;
   void* facts = nullptr;  // the Identity or TensorFacts that the operand holds
+  Memo memo;
 };
-
-PyObject* item_of(PyObject* container, PyObject* key) {
-  return PyDict_Check(container) ? Py_XNewRef(PyDict_GetItemWithError(container, key))
-                                 : PyObject_GetItem(container, key);
-}
 
 PyObject* key_at(PyObject* dict, int place) {
   PyObject* key = nullptr;
@@ -109,6 +136,35 @@ bool has_keys(PyObject* dict, PyObject* keys) {
     if (!are_equal(key, PyTuple_GET_ITEM(keys, place))) return false;
   }
   return true;
+}
+
+PyObject* attribute_of(PyObject* object, PyObject* name, Memo& memo) {
+  PyTypeObject* type = Py_TYPE(object);
+  if (memo.version != 0 && type->tp_version_tag == memo.class_version &&
+      version_of(attributes_of(object)) == memo.version)
+    return Py_NewRef(memo.value);
+  PyObject* value = PyObject_GetAttr(object, name);
+  type = Py_TYPE(object);
+  PyObject* dict = value != nullptr && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && !PyType_Check(object)
+                       ? attributes_of(object)
+                       : nullptr;
+  if (version_of(dict) != 0 && PyDict_GetItem(dict, name) == value && leaves_to_instance(type, name) &&
+      type->tp_version_tag != 0)
+    memo = {version_of(dict), value, type->tp_version_tag};
+  return value;
+}
+
+/// Gives null if the dict lacks the key.
+PyObject* entry_of(PyObject* dict, PyObject* key, Memo& memo) {
+  const uint64_t version = version_of(dict);
+  if (version == 0 || version != memo.version)
+    memo = {PyUnicode_CheckExact(key) ? version : 0, PyDict_GetItemWithError(dict, key)};
+  return memo.value;
+}
+
+PyObject* item_of(PyObject* container, PyObject* key, Memo& memo) {
+  return PyDict_Check(container) ? Py_XNewRef(entry_of(container, key, memo))
+                                 : PyObject_GetItem(container, key);
 }
 
 class FrameGuard {
@@ -147,12 +203,12 @@ class FrameGuard {
   }
 
  private:
-  static PyObject* get(const GuardStep& step, PyObject* input, const std::vector<py::object>& values) {
+  static PyObject* get(GuardStep& step, PyObject* input, const std::vector<py::object>& values) {
     PyObject* operand = step.operand.ptr();
     switch (step.op) {
-      case Op::Attribute: return PyObject_GetAttr(input, operand);
-      case Op::Item: return item_of(input, operand);
-      case Op::ItemAt: return item_of(input, values[step.number].ptr());
+      case Op::Attribute: return attribute_of(input, operand, step.memo);
+      case Op::Item: return item_of(input, operand, step.memo);
+      case Op::ItemAt: return item_of(input, values[step.number].ptr(), step.memo = {});
       case Op::KeyAt: return key_at(input, step.number);
       case Op::InstanceDict: return PyObject_GenericGetDict(input, nullptr);
       case Op::Type: return Py_NewRef(Py_TYPE(input));
@@ -161,7 +217,7 @@ class FrameGuard {
     }
   }
 
-  static bool holds(const GuardStep& step, PyObject* input, const std::vector<py::object>& values,
+  static bool holds(GuardStep& step, PyObject* input, const std::vector<py::object>& values,
                     std::vector<PyObject*>& distinct) {
     PyObject* operand = step.operand.ptr();
     auto* identity = static_cast<Identity*>(step.facts);
@@ -175,7 +231,7 @@ class FrameGuard {
         return (PyDict_Check(input) ? PyDict_GET_SIZE(input) : PyObject_Length(input)) == step.number;
       case Op::Keys: return has_keys(input, operand);
       case Op::Contains:
-        return (PyDict_Check(input) ? PyDict_Contains(input, operand)
+        return (PyDict_Check(input) ? static_cast<int>(entry_of(input, operand, step.memo) != nullptr)
                                     : PySequence_Contains(input, operand)) == step.number;
       case Op::HasAttribute: return PyObject_HasAttr(input, operand) == step.number;
       case Op::SameAs: return input == values[step.number].ptr();

@@ -118,7 +118,7 @@ std::vector<Inferred> PythonTrace::infer_elsewhere(const c10::OperatorHandle& op
 void bind_trace(py::module_& module) {
   py::class_<Settings>(module, "Settings")
       .def(py::init<bool, std::vector<std::string>, std::vector<std::vector<int64_t>>,
-                    std::shared_ptr<cache::Store>>())
+                    std::shared_ptr<cache::Store>, std::vector<int>>())
       .def_property_readonly("kernels_compiled",
                              [](const Settings& self) { return self.progress->kernels_compiled.load(); })
       .def_property_readonly("kernels_loaded",

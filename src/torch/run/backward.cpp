@@ -204,11 +204,8 @@ Backward::Backward(Partition parts, const Program& forward, const TracedGraph& t
   }
   for (size_t k = 0; k < saved_.size(); ++k) {
     if (saved_[k].is_input) continue;
-    const View& view = forward.results[saved_[k].position];
-    TensorType& type = graph_.inputs[k]->type;
-    type.strides = view.strides;
-    type.is_aligned = divide_exactly(view.offset * byte_size(type.dtype), 16).has_value();
-    type.is_given_up = true;
+    take_layout(graph_.inputs[k]->type, forward.results[saved_[k].position]);
+    graph_.inputs[k]->type.is_given_up = true;
   }
   whole_ = form_for(std::vector(training_.tangents.size(), true)).executable.get();
 }

@@ -17,9 +17,16 @@ struct Settings {
   /// Each has a value for each dynamic size, and gets a program of its own.
   std::vector<std::vector<int64_t>> compile_sizes;
   std::shared_ptr<cache::Store> store;
+  std::vector<int> frozen_arguments;
   std::shared_ptr<Progress> progress = std::make_shared<Progress>();
   int64_t programs_at_once = 1;  // that share the cores as they compile
 };
+
+/// Makes an input's type that of the result of another program, which chose its layout.
+inline void take_layout(TensorType& input, const View& result) {
+  input.strides = result.strides;
+  input.is_aligned = divide_exactly(result.offset * byte_size(input.dtype), 16).has_value();
+}
 
 /// How many threads compile for `target`.
 int64_t compile_threads(Target target);

@@ -26,10 +26,20 @@ Code compile(Partition parts, const TracedGraph& traced, Assumptions& assume, co
     drop_unused_saved_values(parts, traced.training->forward_outputs);
   }
   lower(parts.forward);
+  std::vector<int> weights;
+  for (int input = 0; !traced.training && input < std::ssize(traced.input_arguments); ++input) {
+    if (std::ranges::binary_search(settings.frozen_arguments, traced.input_arguments[input]) &&
+        std::ranges::count(traced.signature.mutated, traced.input_arguments[input]) == 0)
+      weights.push_back(input);
+  }
+  auto frozen = weights.empty()
+                    ? nullptr
+                    : std::make_unique<FrozenValues>(parts.forward, weights, context.capabilities, settings);
   Program program = schedule(parts.forward, context.capabilities);
   after("schedule", nullptr);
   Code code{.symbol_count = assume.symbols().size(),
-            .executable = std::make_unique<Executable>(std::move(program), settings)};
+            .executable = std::make_unique<Executable>(std::move(program), settings),
+            .frozen = std::move(frozen)};
   if (traced.training)
     code.backward = std::make_shared<Backward>(std::move(parts), code.executable->program(), traced,
                                                context.capabilities, settings);
@@ -173,6 +183,7 @@ std::vector<Variant::Returned> Variant::run(Arguments args, std::span<int64_t> s
   std::vector<at::Tensor> inputs;
   inputs.reserve(code.executable->program().buffers.size());
   for (const int position : input_arguments_) inputs.push_back(tensor_at(position));
+  if (code.frozen) code.frozen->append_to(inputs, sizes);
   const std::vector<at::Tensor> results = code.executable->run(std::move(inputs), sizes);
   const NodePointer node = code.backward ? code.backward->attach(args, results, sizes) : nullptr;
   const auto differentiable =

@@ -4,6 +4,7 @@
 #include "ir/specialize.h"
 #include "torch/run/backward.h"
 #include "torch/run/executable.h"
+#include "torch/run/frozen.h"
 #include "torch/trace/trace.h"
 
 namespace firesteel {
@@ -27,6 +28,7 @@ struct Code {
   size_t symbol_count = 0;
   std::unique_ptr<Executable> executable;
   std::shared_ptr<Backward> backward;
+  std::unique_ptr<FrozenValues> frozen;
 
   bool serves(std::span<const int64_t> values) const;
 };
