@@ -169,6 +169,8 @@ class Subclasses:
                     trace.set_wrapper(position, wrapper, list(places.values()))
                 self.stand_ins.append((wrapper, Structure(wrapper), parts_of(wrapper)))
                 traced[position] = wrapper
+            if isinstance(values[position], Tensor) and traced[position] is values[position]:
+                raise NotImplementedError(f"{type(values[position]).__name__} has no __tensor_flatten__")
             return traced[position]
 
         def ragged(size: torch.SymInt) -> torch.SymInt:

@@ -1,6 +1,6 @@
 """Builds random programs, compares each with eager, and shrinks one that differs to a short script.
 
-python tests/python/fuzz.py [--device cpu] [--first 0] [--count 100]
+python tests/python/fuzz.py [--device cpu] [--first 0] [--count 100] [--peer inductor]
 """
 
 import argparse
@@ -101,13 +101,18 @@ class Program:
             return False
         return True
 
-    def failure(self, device):
+    def failure(self, device, **settings):
         program, inputs = self.load()
         torch.compiler.reset()
         try:
             with torch.set_grad_enabled(self.trains):
                 Checked(
-                    program, device, fallbacks=None, tolerance=1e-4 * self.trains, dynamic=self.seed % 4 == 0
+                    program,
+                    device,
+                    fallbacks=None,
+                    tolerance=1e-4 * self.trains,
+                    dynamic=self.seed % 4 == 0,
+                    **settings,
                 )(*inputs)
         except Exception as error:
             return " ".join(f"{type(error).__name__}: {error}".split())[:300]
@@ -179,10 +184,17 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--peer", help="check this backend instead, and shrink nothing")
     options = parser.parse_args()
     failures = 0
     for seed in range(options.first, options.first + options.count):
-        if failure := check_program(seed, options.device):
+        if options.peer:
+            failure = (program := random_program(seed)) and program.failure(
+                options.device, backend=options.peer
+            )
+        else:
+            failure = check_program(seed, options.device)
+        if failure:
             failures += 1
             print(failure, flush=True)
     print(f"{options.count} programs, {failures} failed")

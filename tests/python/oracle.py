@@ -103,13 +103,12 @@ class Checked:
         fullgraph=True,
         dynamic=False,
         dynamic_dims=(),
+        backend=firesteel.backend,
         **settings,
     ):
         self.fn, self.device, self.fallbacks, self.tolerance = fn, device, fallbacks, tolerance
-        self.compiled = torch.compile(
-            fn, backend=firesteel.backend, fullgraph=fullgraph, dynamic=dynamic, **settings
-        )
-        self.graphs, self.dynamic_dims = [], dynamic_dims
+        self.compiled = torch.compile(fn, backend=backend, fullgraph=fullgraph, dynamic=dynamic, **settings)
+        self.graphs, self.dynamic_dims, self.is_ours = [], dynamic_dims, backend is firesteel.backend
 
     def __call__(self, *args):
         theirs, ours = copied(args, self.device), copied(args, self.device)
@@ -119,7 +118,7 @@ class Checked:
         with recording() as graphs:
             actual = self.compiled(*ours)
         self.graphs += graphs
-        assert self.graphs, "nothing was compiled"
+        assert self.graphs or not self.is_ours, "nothing was compiled"
         assert [graph.untraced for graph in graphs if graph.untraced] == []
         assert self.fallbacks is None or {step.name for step in self.steps("fallback")} == set(self.fallbacks)
         assert_same((actual, state_of(ours)), (expected, state_of(theirs)), self.tolerance)

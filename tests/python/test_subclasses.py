@@ -176,6 +176,19 @@ def test_a_missing_op_raises_the_subclass_s_own_error():
         torch.compile(lambda x: x.cumsum(0), backend="firesteel")(Scaled(torch.randn(3)))
 
 
+def test_a_subclass_without_the_protocol_runs_untraced():
+    class Closed(Wrapper):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return op(args[0].hidden)
+
+    compiled = firesteel.backend(torch.fx.symbolic_trace(lambda x: (x.sin(),)), [])
+    x = Closed.like(torch.ones(3))
+    with pytest.warns(firesteel.UntracedGraphWarning, match="Closed has no __tensor_flatten__"):
+        results = [compiled(x)[0] for x.hidden in torch.eye(3)]
+    assert_same(results, list(torch.eye(3).sin()))
+
+
 def test_explain_shows_the_flattened_graph():
     text = str(firesteel.explain(lambda x: x.tanh(), Scaled(torch.randn(8), 3)))
     assert "tanh" in text

@@ -253,6 +253,8 @@ std::shared_ptr<Variant> compile(PythonTrace& trace, const Settings& settings, c
   const auto after_pass = [&](std::string_view name, const Graph& graph) {
     if (!wants_text) return;
     const py::gil_scoped_acquire gil;
+    observer.attr("stage") =
+        !graph.nodes.empty() && graph.nodes[0]->origin.is_backward ? "backward" : "forward";
     observer.attr("dump")(name, concat(graph));
   };
   const py::gil_scoped_release unlocked;
