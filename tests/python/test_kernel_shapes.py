@@ -94,3 +94,13 @@ def test_deterministic_mode_uses_no_atomics(check):
     finally:
         torch.use_deterministic_algorithms(False)
     assert not any("atomic" in step.detail for step in run.steps())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.int16, torch.int32])
+@pytest.mark.parametrize("length", [65, 2049])
+def test_a_tail_of_one_element_writes_only_that(check, dtype, length):
+    def function(x, wide):
+        x[0] = wide
+        x[2].neg_()
+
+    check(function, torch.full((4, length), 7, dtype=dtype), torch.arange(length) % 5)

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include <llvm/IR/InlineAsm.h>
 #include "codegen/cpu/lanes.h"
 #include "support/scratch.h"
 
@@ -126,6 +127,13 @@ class Emitter {
       if (masked) {
         Value* left =
             ir_.CreateTrunc(least(ir_.CreateSub(end, first), ir_.getInt64(lanes.count)), ir_.getInt32Ty());
+        // The count is hidden, since LLVM 22 stores too wide an element if it sees that a narrowing store has
+        // one lane.
+        left = ir_.CreateCall(
+            llvm::InlineAsm::get(llvm::FunctionType::get(left->getType(), {left->getType()}, false), "",
+                                 "=r,0", false),
+            {left});
+        llvm::cast<llvm::CallInst>(left)->setDoesNotAccessMemory();
         tail = ir_.CreateICmpSLT(at_.lane_numbers(ir_.getInt32Ty(), lanes.count),
                                  math_.spread(left, lanes.count));
       }
