@@ -1,9 +1,12 @@
 #include <algorithm>
 
+#include <ranges>
 #include "schedule/plan.h"
 
 namespace firesteel {
 namespace {
+
+constexpr int64_t kTiny = int64_t{1} << 17;
 
 bool meet(const std::vector<int>& a, const std::vector<int>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
@@ -20,12 +23,32 @@ int64_t work_of(const Task* task) {
   return work;
 }
 
+/// What kernels of the same code have in common.
+std::tuple<int64_t, int64_t> shape_of(const Task* task) { return {task->rows.hint(), work_of(task)}; }
+
+/// Whether both only fill parts of one buffer, and those lie apart, as the parts of a concatenation do.
+bool fill_apart(const Task& a, const Task& b, const std::vector<Buffer>& buffers) {
+  const auto only_fills = [](const Task& task) {
+    return !task.call && task.definitions[0].stage.form == Stage::Form::Scatter &&
+           std::ranges::count(task.reads(), task.definitions[0].stage.buffer) == 1;
+  };
+  if (!only_fills(a) || !only_fills(b) || a.writes() != b.writes()) return false;
+  const TensorType& type = buffers[a.writes()[0]].type;
+  return std::ranges::any_of(all_dims(type.rank()), [&](int dim) {
+    if (type.strides[dim] == 0 || type.sizes[dim] == 0) return false;
+    const auto range_of = [&](const Task& task) {
+      return mod(floordiv(task.definitions[0].stage.offset, type.strides[dim]), type.sizes[dim]).range();
+    };
+    return range_of(a).high < range_of(b).low || range_of(b).high < range_of(a).low;
+  });
+}
+
 class Bundler {
  public:
   explicit Bundler(Plan& plan) : plan_(plan), last_user_(plan.buffers.size()) {}
 
   std::vector<Bundle> run() && {
-    for (Task& task : plan_.tasks) add(task);
+    for (Task* task : with_small_ends_last()) add(*task);
     for (size_t position = 0; position < groups_.size(); ++position) {
       for (const auto* buffers : {&groups_[position].reads, &groups_[position].writes}) {
         for (const int buffer : *buffers) last_user_[buffer] = position;
@@ -56,17 +79,56 @@ class Bundler {
     return written.target == Target::Cuda ? &written.type.device : nullptr;
   }
 
+  /// A backward ends each sum for a bias or a norm with a small reduction that nothing waits for. At the
+  /// end, and sorted, those share a few launches.
+  std::vector<Task*> with_small_ends_last() const {
+    std::vector<Task*> others;
+    std::vector<Task*> ends;
+    std::vector<bool> is_read_later(plan_.buffers.size());
+    std::vector<bool> is_written_later(plan_.buffers.size());
+    for (Task& task : std::views::reverse(plan_.tasks)) {
+      const std::vector<int> reads = task.reads();
+      const std::vector<int> writes = task.writes();
+      const bool is_end =
+          device_of(task) && reduces(&task) && work_of(&task) <= kTiny &&
+          std::ranges::none_of(writes, [&](int id) { return is_read_later[id] || is_written_later[id]; }) &&
+          std::ranges::none_of(reads, [&](int id) {
+            return is_written_later[id] || plan_.buffers[id].type.span().hint() > kTiny;
+          });
+      (is_end ? ends : others).push_back(&task);
+      for (const int buffer : reads) is_read_later[buffer] = true;
+      for (const int buffer : writes) is_written_later[buffer] = true;
+    }
+    std::ranges::stable_sort(ends, {}, shape_of);
+    ends.insert(ends.end(), others.begin(), others.end());
+    std::ranges::reverse(ends);
+    return ends;
+  }
+
+  bool must_follow(const Group& group, const Group& joiner) const {
+    const auto touch = [](const Group& a, const Group& b) {
+      return meet(a.writes, b.reads) || meet(a.writes, b.writes) || meet(a.reads, b.writes);
+    };
+    return touch(group, joiner) && std::ranges::any_of(group.tasks, [&](Task* task) {
+             return touch({{task}, task->reads(), task->writes()}, joiner) &&
+                    !fill_apart(*task, *joiner.tasks[0], plan_.buffers);
+           });
+  }
+
   /// Nests share the registers and the block size of their launch, so only like joins like.
   bool suits(const Group& group, const Group& joiner) const {
     constexpr size_t kMaxInstructions = 400;
     constexpr size_t kMaxBuffers = 256;
+    constexpr size_t kMostAlike = 6;  // each adds to the time that compiling takes
     const Task* first = group.tasks[0];
     const Task* task = joiner.tasks[0];
     if (device_of(*first) == nullptr || *device_of(*first) != *device_of(*task)) return false;
     return group.instructions + joiner.instructions <= kMaxInstructions &&
            group.reads.size() + group.writes.size() + joiner.reads.size() + joiner.writes.size() <=
                kMaxBuffers &&
-           reduces(first) == reduces(task) && (!reduces(task) || meet(group.reads, joiner.reads));
+           reduces(first) == reduces(task) &&
+           (!reduces(task) || meet(group.reads, joiner.reads) ||
+            (shape_of(first) == shape_of(task) && group.tasks.size() < kMostAlike));
   }
 
   void add(Task& task) {
@@ -78,9 +140,7 @@ class Bundler {
     for (size_t back = 1; back <= std::min(reach, groups_.size()); ++back) {
       Group& group = groups_[groups_.size() - back];
       const bool has_effects = group.tasks[0]->call && group.tasks[0]->call->has_effects;
-      if (has_effects || meet(group.writes, joiner.reads) || meet(group.writes, joiner.writes) ||
-          meet(group.reads, joiner.writes))
-        break;
+      if (has_effects || must_follow(group, joiner)) break;
       if (!suits(group, joiner)) continue;
       group.tasks.push_back(&task);
       std::ranges::copy(joiner.reads, std::back_inserter(group.reads));

@@ -67,9 +67,25 @@ bool suits_threads(const Definition& definition, const Expr& rows) {
          product(definition.extents).hint() <= kLittleWork;
 }
 
+/// A large sum over columns, cut into rows of a few columns each, would use little of each line it reads.
+bool cuts_lines(const Definition& definition, const Expr& rows, Target target) {
+  constexpr int64_t kLarge = int64_t{1} << 18;
+  const int64_t line = target == Target::Cuda ? 32 : 16;
+  if (definition.folded.empty() || definition.parallel_count() == rows || definition.order.empty() ||
+      product(definition.extents).hint() < kLarge ||
+      definition.parallel_count().hint() >=
+          std::min(line, definition.extents[definition.order.back()].hint()) * rows.hint())
+    return false;
+  return std::ranges::any_of(definition.stage.body, [&](const Instruction& load) {
+    return load.kind == Instruction::Kind::Load && step_of(load.expr, definition.order.back()) == 1 &&
+           step_of(load.expr, definition.folded.back()) > 1;
+  });
+}
+
 bool is_worthwhile(const Task& group, const Definition& joiner, const Expr& rows, Target target) {
   constexpr size_t kMaxInstructions = 600;
   const auto suits = [&](const Definition& definition) {
+    if (cuts_lines(definition, rows, target)) return false;
     return target == Target::Cuda ? suits_blocks(definition, rows, false) : suits_threads(definition, rows);
   };
   return group.instruction_count() + joiner.stage.body.size() <= kMaxInstructions && suits(joiner) &&
@@ -151,27 +167,33 @@ class Fuser {
     return false;
   }
 
-  /// Joins the last task that it depends on, or else the very last one if both read the same data.
+  /// Joins the last task that it depends on, or else the very last one if both read the same data. A mere
+  /// copy looks further back.
   bool join_rows(Task& task) {
     Definition& joiner = task.definitions[0];
     const std::vector<int> reads = joiner.reads();
     int dependency = kNone;
     for (const int buffer : reads) dependency = std::max(dependency, writer_[buffer]);
-    const int last = static_cast<int>(plan_.tasks.size()) - 1;
     const Target target = plan_.buffers[joiner.stage.buffer].target;
-    const auto shares_large_input = [&] {
+    const auto shares_large_input = [&](const Task& other) {
       // Sibling projections, such as a gate and what it gates, share only their small operand.
       const bool is_sibling = target == Target::Cuda && joiner.stage.form == Stage::Form::Reduce &&
-                              plan_.tasks[last].rows == joiner.parallel_count();
-      return std::ranges::any_of(plan_.tasks[last].reads(), [&](int buffer) {
+                              other.rows == joiner.parallel_count();
+      return std::ranges::any_of(other.reads(), [&](int buffer) {
         return (is_sibling || plan_.buffers[buffer].type.numel() == product(joiner.extents)) &&
                std::ranges::count(reads, buffer) != 0;
       });
     };
-    for (const int candidate : {dependency, last > dependency && shares_large_input() ? last : kNone}) {
-      if (candidate <= last_binder_ || !try_join(plan_.tasks[candidate], joiner, target)) continue;
+    const auto join = [&](int candidate) {
+      if (candidate <= last_binder_ || !try_join(plan_.tasks[candidate], joiner, target)) return false;
       note_writes(candidate);
       return true;
+    };
+    if (join(dependency)) return true;
+    const int end = static_cast<int>(plan_.tasks.size());
+    const int reach = joiner.stage.body.size() == 1 && joiner.folded.empty() ? 8 : 1;
+    for (int candidate = end - 1; candidate > dependency && candidate >= end - reach; --candidate) {
+      if (shares_large_input(plan_.tasks[candidate]) && join(candidate)) return true;
     }
     return false;
   }

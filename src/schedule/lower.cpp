@@ -117,6 +117,14 @@ class Lowerer {
     return store(elements_of(value), value->type, std::move(strides), need);
   }
 
+  /// It cannot vanish, and so is free to fuse.
+  View saved_copy(const Value* value) {
+    const size_t first = plan_.tasks.size();
+    const View copy = copy_of(value, std::nullopt);
+    for (Task& task : std::span(plan_.tasks).subspan(first)) task.definitions[0].is_plain_copy = false;
+    return copy;
+  }
+
   View writable_copy(const Value* value, std::optional<Sizes> strides) {
     return made_by(value, Primitive::Empty) ? new_buffer(value->type, *strides)
                                             : copy_of(value, std::move(strides));
@@ -295,7 +303,7 @@ class Lowerer {
         const std::optional<View> found = find_view(output.value);
         const bool is_private =
             found && !taken[found->buffer] && plan_.buffers[found->buffer].home != Buffer::Home::Input;
-        plan_.results.push_back(is_private ? *found : copy_of(output.value, std::nullopt));
+        plan_.results.push_back(is_private ? *found : saved_copy(output.value));
         continue;
       }
       View view = *placements_[output.value->id];

@@ -75,7 +75,7 @@ Kernel build_kernel(const Bundle& bundle, const std::vector<Buffer>& buffers, co
                     Launch& launch);
 /// Gives each buffer a home, and each step what it allocates and releases.
 void plan_memory(Program& program);
-std::vector<Segment> find_segments(const Program& program);
+void find_segments(Program& program);
 
 /// A definition's indices in terms of a shared row `i0`, its place `i1` within the row, and its
 /// folded position `i2`.

@@ -21,6 +21,7 @@ struct Buffer {
   Home home = Home::Unused;
   int place = kNone;
   Target target = Target::Cpu;
+  bool keeps_address = false;  // from call to call, for the sake of CUDA graphs
 
   Expr bytes() const { return type.span() * byte_size(type.dtype); }
 };

@@ -97,7 +97,7 @@ Program schedule(const Graph& graph, const Capabilities& capabilities) {
   }
   place_rules(std::span(graph.late.rules).subspan(graph.inherited_rules), program);
   plan_memory(program);
-  program.segments = find_segments(program);
+  find_segments(program);
   return program;
 }
 

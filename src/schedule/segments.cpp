@@ -1,6 +1,7 @@
 // Finds the runs of steps that a CUDA graph can replay.
 #include <algorithm>
 
+#include <set>
 #include "schedule/plan.h"
 
 namespace firesteel {
@@ -11,6 +12,10 @@ namespace {
 constexpr int64_t kMuchMemory = int64_t{64} << 20;
 /// Fewer steps are launched as fast one by one.
 constexpr size_t kFewestSteps = 3;
+/// More results than a graph would copy out get memory of their own, so that their addresses recur. Other
+/// work can use that only by way of the driver, and a step that saves more hides its launches anyway.
+constexpr int64_t kFewResults = 8;
+constexpr int64_t kMostKeptBytes = int64_t{2} << 30;
 
 int64_t bytes_of(const Buffer& buffer) {
   return buffer.home == Buffer::Home::Input && !buffer.type.is_given_up ? 0 : buffer.bytes().hint();
@@ -101,6 +106,18 @@ class Segmenter {
 
 }  // namespace
 
-std::vector<Segment> find_segments(const Program& program) { return Segmenter(program).run(); }
+void find_segments(Program& program) {
+  program.segments = Segmenter(program).run();
+  std::set<int> crossing;
+  for (const Segment& segment : program.segments) {
+    for (const Segment::Crossing& each : segment.boundary) {
+      if (program.buffers[each.buffer].home != Buffer::Home::Input) crossing.insert(each.buffer);
+    }
+  }
+  int64_t bytes = 0;
+  for (const int id : crossing) bytes += program.buffers[id].bytes().hint();
+  if (std::ssize(program.results) <= kFewResults || bytes > kMostKeptBytes) return;
+  for (const int id : crossing) program.buffers[id].keeps_address = true;
+}
 
 }  // namespace firesteel

@@ -55,6 +55,23 @@ def test_outputs_stay_valid_after_later_calls(rows):
     assert run.captures > 0
 
 
+@pytest.mark.parametrize("forwards", [1, 3])
+def test_training_is_captured_whatever_else_is_allocated(forwards):
+    model, clutter = nn.Sequential(mlp(), mlp()), []
+    twin, run = copy.deepcopy(model), Watched(model)
+    for step in range(3 * CALLS):
+        clutter.append(torch.empty(1 + 997 * step, device="cuda"))
+        inputs = [batch(512) for _ in range(forwards)]
+        for module, call in ((model, run), (twin, twin)):
+            with torch.enable_grad():
+                loss = sum(call(x).square().sum() for x in inputs)
+            module.zero_grad()
+            loss.backward()
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm()
+    assert run.captures >= 2 * forwards
+
+
 def test_graphs_can_be_switched_off():
     run, x = Watched(mlp(), options={"cuda_graphs": False}), batch()
     for _ in range(CALLS):

@@ -75,7 +75,7 @@ def test_products_with_unaligned_sizes(check):
     check(lambda x, w: F.linear(x, w), x[:, :264].contiguous(), weight[:, :264].contiguous())
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.int64, torch.int8])
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.int64, torch.int8])
 def test_updates_that_meet(check, dtype):
     def fn(base, index, x):
         return base.index_add(0, index, x), base.scatter_reduce(0, index[:, None].expand_as(x), x, "amax")
@@ -104,3 +104,50 @@ def test_a_tail_of_one_element_writes_only_that(check, dtype, length):
         x[2].neg_()
 
     check(function, torch.full((4, length), 7, dtype=dtype), torch.arange(length) % 5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(("rows", "width"), [(1, 2048), (2, 1152), (1, 4112), (1, 1003)])
+def test_vectors_against_large_weights(check, dtype, rows, width):
+    weight = torch.randint(-128, 128, (1031, width)).to(dtype)
+    x = torch.randn(rows, width).bfloat16() / width
+    check(
+        lambda x, w: F.linear(F.rms_norm(x, [width]) / width, w.bfloat16()) + F.linear(x, w.bfloat16()),
+        x,
+        weight,
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "patch"), [((2, 3, 35, 48), (8, 4)), ((2, 1, 50), (16,)), ((1, 3, 4, 8, 9), (2, 2, 4))]
+)
+def test_patches_are_a_matrix_product(check, generates_cuda, shape, patch):
+    convolve = getattr(F, f"conv{len(patch)}d")
+    x, weight, bias = (torch.randn(each).half() / 4 for each in (shape, (20, shape[1], *patch), (20,)))
+    run = check(lambda x, w, b: convolve(x, w, b, stride=patch), x, weight, bias)
+    assert not generates_cuda or [step.name for step in run.steps("library")] == ["aten::mm.out"]
+
+
+def test_a_scan_down_a_few_long_columns(check):
+    check(lambda x: (x.cumsum(0), x.cummax(0).values), torch.randint(-9, 9, (301, 37)), fallbacks=None)
+
+
+def test_parts_share_a_launch_only_if_they_lie_apart(check, generates_cuda):
+    def overwrite(x, a, b):
+        x = x.clone()
+        x[:, :700], x[:, 300:1000] = a, b
+        return x
+
+    parts = [torch.randn(9, 700) for _ in range(3)]
+    check(overwrite, torch.randn(9, 1100), *parts[:2])
+    run = check(lambda *parts: torch.cat(parts, 1), *parts)
+    assert not generates_cuda or len(run.steps()) == 1
+
+
+def test_an_empty_row_of_several_stages(check):
+    def fn(x, like):
+        y = x.expand_as(like).neg()
+        return torch.where(y > x, y, -x)
+
+    with torch.enable_grad():
+        check(fn, torch.ones(1, 1, requires_grad=True), torch.ones(1, 0))

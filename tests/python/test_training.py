@@ -98,6 +98,7 @@ def test_a_convolutional_model_updates_its_statistics(check):
             x.log_softmax(1),
         ),
         lambda x: F.cross_entropy(x, x.argmin(1), x[0].detach().abs(), ignore_index=1, label_smoothing=0.1),
+        lambda x: F.cross_entropy(x, (x.argmin(1) - 2).clamp(min=-1), ignore_index=-1, reduction="none"),
         lambda x: (x[x > 0].sin(), F.embedding(x.argmax(1) % 6, x, padding_idx=2)),
         lambda x: torch.cond(x.sum() > 0, lambda: x.sin() @ x.t(), lambda: (x @ x.t()).exp()),
     ],

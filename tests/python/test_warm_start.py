@@ -1,8 +1,11 @@
 """A reset and a fresh import stand for a new process here. test_cache.py starts real ones."""
 
+import gc
 import importlib
 import logging
 import sys
+import weakref
+from typing import ClassVar
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 
 import firesteel
 from oracle import assert_same, assert_same_gradients
+from wrappers import Scaled
 
 SOURCE = """
 import enum, torch, torch.nn.functional as F
@@ -152,10 +156,61 @@ def test_a_change_is_noticed_between_processes_and_between_calls(process, source
     for is_made_before_the_first_call in (False, True, False):
         toy = process(source)
         compiled = firesteel.compile(net := toy.Net(), options={"cache": True})
-        if not is_made_before_the_first_call:
+        for _ in range(0 if is_made_before_the_first_call else 4):  # by then the guard only compares versions
             dynamo_runs(compiled, torch.randn(3, 4))
         CHANGES[change](net, toy)
         dynamo_runs(compiled, torch.randn(3, 4, dtype=net.linear.weight.dtype))
+
+
+def test_a_change_is_noticed_among_harmless_ones(process):
+    compiled = firesteel.compile(net := process().Net())
+    dynamo_runs(compiled, torch.randn(3, 4))
+    for call in range(12):
+        net.calls, net.linear, net.drop = call, nn.Linear(4, 4), nn.Dropout(0.0)
+        assert not dynamo_runs(compiled, torch.randn(3, 4))
+    net.drop = nn.Dropout(1.0)
+    assert dynamo_runs(compiled, torch.randn(3, 4))
+
+
+def test_the_guard_keeps_no_weight_alive(process):
+    compiled = firesteel.compile(net := process().Net())
+    for _ in range(2):
+        net.linear = nn.Linear(4, 4)
+        for _ in range(4):
+            compiled(torch.randn(3, 4))
+    weight = weakref.ref(net.linear.weight)
+    net.linear = nn.Linear(4, 4)
+    gc.collect()
+    assert weight() is None
+
+
+class Indirect(Scaled):
+    """What its flattening gives is in none of its own attributes."""
+
+    factors: ClassVar = {"now": 1}
+
+    def __init__(self, data, factor=1):
+        self.wrapped = data
+
+    factor = property(lambda _: Indirect.factors["now"], lambda _, x: Indirect.factors.update(now=x))
+
+    def __tensor_flatten__(self):
+        return ["wrapped"], Indirect.factors["now"]
+
+
+@pytest.mark.parametrize("kind", [Scaled, Indirect])
+def test_the_metadata_of_a_subclass_is_guarded(process, kind, caplog):
+    x, compiled = kind(torch.randn(5)), firesteel.compile(process("def f(x):\n    return x.tanh()").f)
+    with caplog.at_level(logging.INFO, "firesteel"):
+        for x.factor in (2, 2, 2, 3, 2):
+            assert_same(compiled(x).wrapped, x.wrapped.tanh() * x.factor)
+    assert "in each process" not in caplog.text
+
+
+def test_a_float_is_fixed_until_it_changes(process):
+    compiled = firesteel.compile(process("def f(x, y):\n    return x * y").f, dynamic=True)
+    runs = [bool(dynamo_runs(compiled, torch.randn(5), y)) for y in (0.5, 0.5, 0.7, 0.9, 1.1)]
+    assert runs == [True, False, True, False, False]
 
 
 def test_the_log_says_what_changed(process, caplog):

@@ -32,18 +32,24 @@ def traced_by(builder: Any) -> Traced:
     return Traced(builder, list(output.guards), ordered, layouts, codes, set(output.installed_globals))
 
 
-def run_dynamo(compiler: Any, frame: Any, *state: Any) -> tuple[Any, Traced | None]:
+def run_dynamo(compiler: Any, frame: Any, cache_entry: Any, frame_state: Any) -> tuple[Any, Traced | None]:
     traced = None
 
     def keep(manager: Any, scope: Any, builder: Any) -> None:
         nonlocal traced
         traced = traced_by(builder)
 
-    with convert_frame.compile_lock, torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+    config = torch._dynamo.config
+    # With `dynamic=True` each call would make a tensor of each float. Here that waits until one changes.
+    fixes_floats = config.specialize_float or not (cache_entry or config.assume_static_by_default)
+    with (
+        convert_frame.compile_lock,
+        config.patch(skip_nnmodule_hook_guards=False, specialize_float=fixes_floats),
+    ):
         # Dynamo's other hooks see the guards, but not the sizes that it traced with.
         outer, guards.guard_manager_testing_hook_fn = guards.guard_manager_testing_hook_fn, keep
         try:
-            result = compiler(frame, *state)
+            result = compiler(frame, cache_entry, frame_state)
         finally:
             guards.guard_manager_testing_hook_fn = outer
     if traced is not None:

@@ -1,4 +1,4 @@
-"""Guards as steps that can be saved, and their running. src/torch/python/frame_guard.cpp has the meanings."""
+"""Guards as steps that can be saved, and their running. src/torch/python/guard_step.h has the meanings."""
 
 import collections
 import enum
@@ -165,6 +165,10 @@ class Named:
             lambda x, name: getattr(x, name, None), self.path.split("."), sys.modules.get(self.module)
         )
         return getattr(found, "__func__", found)
+
+
+def loaded_modules(_: object) -> dict[str, Any]:
+    return sys.modules
 
 
 def flattened(tensor: Any) -> Any:

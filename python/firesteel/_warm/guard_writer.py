@@ -1,6 +1,9 @@
 """Turns Dynamo's guards into steps. Each holds only where Dynamo's would, or the frame is not saved."""
 
+import inspect
+import operator
 import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, cast
@@ -15,6 +18,7 @@ from firesteel import _core
 from firesteel._warm import guard_steps as steps
 from firesteel._warm.dynamo_run import Traced
 from firesteel._warm.fingerprints import Fingerprints, is_sentinel
+from firesteel._warm.flattening import ABSENT, deciding_attributes
 from firesteel._warm.guard_steps import FIRST_STEP, GLOBALS, LOCALS, Op, Step
 from firesteel._warm.pickling import NotPortable
 
@@ -47,6 +51,7 @@ PROBES: dict[str, Callable[[Any], Any]] = {
     "TUPLE_ITERATOR_LEN": dynamo_guards.tuple_iterator_len,
     "WEAKREF_ALIVE": steps.is_not_none,
 }
+IN_TENSOR_TEST = ("device", "dtype", "requires_grad")
 PATH = re.compile(r"\bL\['\w+'\](?:\.\w+|\[[\w']+\])*")
 FLOAT_AS_TENSOR = re.compile(r"___as_tensor\(([^()]*)\)\.item\(\)")
 
@@ -61,6 +66,8 @@ class GuardWriter:
         self.places: dict[str, int] = {}
         self.identities: dict[int, tuple[Any, tuple[int, str]]] = {}
         self.sentinels: dict[int, int] = {}
+        self.class_places: dict[type, int] = {}
+        self.flattened: dict[int, bool] = {}
 
     def write(self) -> list[Step]:
         if torch._C._functorch.peek_interpreter_stack() is not None:
@@ -151,7 +158,14 @@ class GuardWriter:
         self.add(Op.EQUALS, self.add(Op.CALL, place, function), function(value))
 
     def add_named(self, named: steps.Named) -> None:
-        self.add_value(self.add(Op.CALL, LOCALS, named), named(None), by_identity=True)
+        value, names = named(None), named.path.split(".")
+        if inspect.isfunction(value) and operator.attrgetter(named.path)(sys.modules[named.module]) is value:
+            place = self.add(Op.ITEM, self.add(Op.CALL, LOCALS, steps.loaded_modules), named.module)
+            for name in names:
+                place = self.add(Op.ATTRIBUTE, place, name)
+        else:
+            place = self.add(Op.CALL, LOCALS, named)
+        self.add_value(place, value, by_identity=True)
 
     def add_keys(self, source: Source, is_ordered: bool) -> None:
         mapping = self.value_of(source)
@@ -197,6 +211,56 @@ class GuardWriter:
                 tensor,
             )
 
+    def class_place(self, place: int, value: Any) -> int:
+        """One step serves all instances of a class."""
+        self.add_identity(Op.TYPE_IS, place, type(value))
+        if type(value) not in self.class_places:
+            self.class_places[type(value)] = self.add(Op.TYPE, place)
+        return self.class_places[type(value)]
+
+    def add_presence(self, place: int, value: Any, name: str) -> None:
+        kind = type(value)
+        is_module = getattr(kind, "__getattr__", None) is torch.nn.Module.__getattr__
+        if (
+            hasattr(value, name)
+            or not is_module
+            or kind.__getattribute__ is not object.__getattribute__
+            or hasattr(kind, name)
+        ):
+            self.add(Op.HAS_ATTRIBUTE, place, name, hasattr(value, name))
+            return
+        # A module says no by raising in Python, which takes a hundred times as long as these.
+        self.add(Op.HAS_ATTRIBUTE, self.class_place(place, value), name, False)
+        self.add(Op.CONTAINS, self.add(Op.INSTANCE_DICT, place), name, False)
+        for members in ("_parameters", "_buffers", "_modules"):
+            self.add(Op.CONTAINS, self.add(Op.ATTRIBUTE, place, members), name, False)
+
+    def add_flattening(self, source: Source) -> bool:
+        """Gives whether the steps that it adds fix all that `__tensor_flatten__` returns."""
+        place, tensor = self.place_of(source), self.value_of(source)
+        if place in self.flattened:
+            return self.flattened[place]
+        read = deciding_attributes(tensor)
+        self.flattened[place] = read is not None
+        for name, value in (
+            {"__tensor_flatten__": type(tensor).__tensor_flatten__} | read if read is not None else {}
+        ).items():
+            if name in IN_TENSOR_TEST and getattr(type(tensor), name) is getattr(torch.Tensor, name):
+                continue
+            owner = place
+            if name not in vars(tensor) and getattr(type(tensor), name, ABSENT) is value is not ABSENT:
+                self.add(Op.CONTAINS, self.add(Op.INSTANCE_DICT, place), name, False)
+                owner = self.class_place(place, tensor)
+            if value is ABSENT:
+                self.add(Op.HAS_ATTRIBUTE, place, name, False)
+            elif isinstance(value, torch.Tensor):
+                self.add_identity(Op.TYPE_IS, self.add(Op.ATTRIBUTE, owner, name), type(value))
+            else:
+                self.add_value(
+                    self.add(Op.ATTRIBUTE, owner, name), value, isinstance(value, types.FunctionType)
+                )
+        return self.flattened[place]
+
     def add_guard(self, guard: Guard) -> None:
         kind, source = guard.create_fn_name(), guard.originating_source
         given = getattr(guard.create_fn, "keywords", {})
@@ -207,6 +271,10 @@ class GuardWriter:
             return
         if type(source) is sources.FloatTensorSource:  # making the tensor would take microseconds
             self.add_identity(Op.TYPE_IS, self.place_of(source.base), type(self.value_of(source.base)))
+            return
+        if kind == "TENSOR_SUBCLASS_METADATA_MATCH" and self.add_flattening(source):
+            return
+        if type(source).__name__ == "SubclassAttrListSource" and self.add_flattening(cast(Any, source).base):
             return
         if kind == "HASATTR" and not given:  # older versions put this guard on the attribute itself
             attribute: Any = source.base if isinstance(source, sources.NNModuleSource) else source
@@ -246,7 +314,7 @@ class GuardWriter:
         elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
             self.add(Op.CONTAINS, self.add(Op.INSTANCE_DICT, place), given["attr"], False)
         elif kind == "HASATTR":
-            self.add(Op.HAS_ATTRIBUTE, place, given["attr"], hasattr(value, given["attr"]))
+            self.add_presence(place, value, given["attr"])
         elif kind == "DUPLICATE_INPUT":
             if not sources.is_from_skip_guard_source(given["source_b"]):
                 self.add(Op.SAME_AS, place, number=self.place_of(given["source_b"]))

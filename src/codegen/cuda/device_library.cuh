@@ -21,6 +21,9 @@ INLINE To bits_as(From from) {
 
 INLINE float from_bf16(u16 x) { return bits_as<float>(u32(x) << 16); }
 
+/// The GPU's own conversion is too slow to keep up with memory.
+INLINE float from_i8(int x) { return bits_as<float>(0x4B400000 + x) - 12582912.0F; }
+
 #ifdef __CUDA_ARCH__
 INLINE float from_f16(u16 x) {
   float y;
@@ -160,6 +163,20 @@ INLINE void load(T (&lanes)[kLanes], const T* from, Index first, Index end) {
   }
 }
 
+/// Reads 16 aligned bytes that nothing writes, and that are not wanted again.
+template <class T, int kLanes>
+INLINE void stream(T (&lanes)[kLanes], const T* from) {
+  Words<16> whole;
+#if __CUDA_ARCH__ >= 700
+  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(whole.words[0]), "=r"(whole.words[1]), "=r"(whole.words[2]), "=r"(whole.words[3])
+      : "l"(from));
+#else
+  whole = *reinterpret_cast<const Words<16>*>(from);
+#endif
+  memcpy(lanes, &whole, sizeof(whole));
+}
+
 template <bool kIsAligned, class T, int kLanes, class Index>
 INLINE void store(T* to, const T (&lanes)[kLanes], Index first, Index end) {
   typedef Chunk<T, kLanes> Whole;
@@ -202,6 +219,15 @@ INLINE T from_thread(T value, int thread) {
   return value;
 }
 
+template <int kLow, int kHigh, class T, int kLanes, class Combine>
+INLINE void combine_in_warp(T (&values)[kLanes], Combine combine) {
+#pragma unroll
+  for (int bit = kLow; bit < kHigh && bit < 32; bit *= 2) {
+#pragma unroll
+    for (T& value : values) value = combine(value, from_thread(value, threadIdx.x ^ bit));
+  }
+}
+
 /// Combines the values of the threads whose indices differ only in the bits of `kThreads << kFirstBit`.
 /// Every thread of the block calls it. Those that set `wanted` get the result.
 template <int kFirstBit, int kThreads, class T, int kLanes, class Combine>
@@ -209,11 +235,7 @@ INLINE void combine_threads(T (&values)[kLanes], void* exchange, bool wanted, Co
   constexpr int kLow = 1 << kFirstBit;
   constexpr int kHigh = kThreads << kFirstBit;
   const int thread = threadIdx.x;
-#pragma unroll
-  for (int bit = kLow; bit < kHigh && bit < 32; bit *= 2) {
-#pragma unroll
-    for (T& value : values) value = combine(value, from_thread(value, thread ^ bit));
-  }
+  combine_in_warp<kLow, kHigh>(values, combine);
   if constexpr (kThreads > 1 && kHigh > 32) {
     constexpr int kStep = kLow > 32 ? kLow : 32;
     T* parts = static_cast<T*>(exchange);
@@ -225,15 +247,19 @@ INLINE void combine_threads(T (&values)[kLanes], void* exchange, bool wanted, Co
       for (int lane = 0; lane < kLanes; ++lane) parts[own + lane] = values[lane];
     }
     __syncthreads();
-    if (wanted) {
+    // The threads of a warp share out many parts. If any of them wants the result, its first does.
+    constexpr int kParts = kHigh / kStep;
+    constexpr int kShare = kParts <= 4 || kLow >= 32 ? 1 : 32 / kLow < kParts ? 32 / kLow : kParts;
+    if (kShare == 1 ? wanted : from_thread(wanted, 0)) {
 #pragma unroll
-      for (int part = 0; part < kHigh / kStep; ++part) {
+      for (int part = 0; part < kParts; part += kShare) {
 #pragma unroll
         for (int lane = 0; lane < kLanes; ++lane) {
-          const T other = parts[first + part * kLow * kLanes + lane];
+          const T other = parts[first + (part + thread / kLow % kShare) * kLow * kLanes + lane];
           values[lane] = part == 0 ? other : combine(values[lane], other);
         }
       }
+      combine_in_warp<kLow, kLow * kShare>(values, combine);
     }
   }
 }
@@ -285,4 +311,22 @@ INLINE void update_atomically(T* element, Update update) {
     if (found == seen) return;
     seen = found;
   }
+}
+
+/// Adds a pair, of which the other half is minus zero, where the GPU has an instruction for that.
+template <bool kIsBfloat>
+INLINE void add_atomically(u16* element, u16 value) {
+#if __CUDA_ARCH__ >= 900
+  const bool is_high = u64(element) % 4 != 0;
+  const u32 pair = is_high ? u32(value) << 16 | 0x8000 : 0x80000000 | value;
+  if constexpr (kIsBfloat) {
+    asm volatile("red.add.noftz.bf16x2 [%0], %1;" ::"l"(element - is_high), "r"(pair) : "memory");
+  } else {
+    asm volatile("red.add.noftz.f16x2 [%0], %1;" ::"l"(element - is_high), "r"(pair) : "memory");
+  }
+#else
+  update_atomically(element, [&](u16 old) {
+    return kIsBfloat ? to_bf16(from_bf16(old) + from_bf16(value)) : to_f16(from_f16(old) + from_f16(value));
+  });
+#endif
 }

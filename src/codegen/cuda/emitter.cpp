@@ -15,17 +15,16 @@ class KernelEmitter {
     declare_memory();
     out_.line("const int thread = threadIdx.x;");
     out_.line("let_next_kernel_start();");
-    if (is_worth_prefetching()) {
-      const auto scope = out_.block();
-      out_.line("const Index block = blockIdx.x;");
-      for_own_nest([&](const NestPlan& nest) { prefetch_weights(nest); });
-    }
+    // Memory would be idle while the previous kernel ends. More turns were measured to cost time.
+    if (plan_.streams()) prefetch_weights("blockIdx.x", is_small() ? 8 : 2);
     out_.line("wait_for_previous_kernel();");
     if (plan_.has_prelude) {
       emit_prelude();
       // A block takes several turns, so that the prelude is repeated less.
       const auto turn = out_.block("for (Index block = blockIdx.x; block < ", out_.index(plan_.blocks()),
                                    "; block += gridDim.x)");
+      // Converting bytes takes long enough that memory would wait for it.
+      if (streams_bytes()) prefetch_weights("block + gridDim.x", 64);
       for_own_nest([&](const NestPlan& nest) { emit_stages(nest, true); });
     } else {
       out_.line("const Index block = blockIdx.x;");
@@ -51,9 +50,14 @@ class KernelEmitter {
       sizes += concat("  const Index s", size, " = size", size, ";\n");
     }
     const int bits = out_.is_narrow() ? 32 : 64;
-    return concat("extern \"C\" __global__ void __launch_bounds__(", plan_.threads, ") ", name, '(',
-                  join(parameters), ") {\n  typedef i", bits, " Index;\n  typedef u", bits, " Natural;\n",
-                  sizes, out_.text(), "}\n");
+    return concat("extern \"C\" __global__ void __launch_bounds__(", plan_.threads, least_blocks(), ") ",
+                  name, '(', join(parameters), ") {\n  typedef i", bits, " Index;\n  typedef u", bits,
+                  " Natural;\n", sizes, out_.text(), "}\n");
+  }
+
+  /// Asking for few blocks frees the registers in which a thread has all its loads in flight at once.
+  std::string least_blocks() const {
+    return plan_.streams() && !is_small() ? concat(", ", std::max(512 / plan_.threads, 1)) : "";
   }
 
   void declare_memory() {
@@ -123,56 +127,46 @@ class KernelEmitter {
     if (repeats && std::ranges::any_of(nest.stages, &StagePlan::waits)) out_.line(barrier);
   }
 
-  struct Weights {
-    int buffer;
-    Expr start;
-    Expr length;
-  };
-
-  /// The rows of weights that a matrix-vector product streams.
-  std::vector<Weights> weights_of(const NestPlan& nest) const {
-    std::vector<Weights> found;
-    for (const StagePlan& plan : nest.stages) {
-      if (plan.lanes.along != Lanes::Along::Folded || !plan.is_scalar() || !plan.lanes.is_whole()) continue;
-      const auto is_load = [](const Instruction& load) { return load.kind == Instruction::Kind::Load; };
-      const Expr row = Expr::index(kRow, nest.rows.units);
-      const auto shared_by_rows = [&](const Instruction& load) {
-        return is_load(load) && !load.expr.uses(row);
-      };
-      if (std::ranges::none_of(plan.stage.body, shared_by_rows)) continue;
-      for (const Instruction& load : plan.stage.body) {
-        const Expr start =
-            load.expr - plan.lanes.symbol() - Expr::index(kUnit, plan.folded.units) * plan.lanes.count;
-        const bool is_row = start.uses(row) && !start.any_atom([](const Atom& atom) {
-          return atom.kind == AtomKind::Data || (atom.kind == AtomKind::Index && atom.id != kRow);
-        });
-        if (is_load(load) && load.mask == kNone && kernel_.buffers[load.target].is_stable && is_row)
-          found.push_back({load.target, start, plan.folded.units * plan.lanes.count});
+  void for_each_stream(FunctionRef<void(const NestPlan&, const StagePlan&, const Instruction&)> visit) const {
+    for (const NestPlan& nest : plan_.main_nests()) {
+      for (const StagePlan& stage : nest.stages) {
+        for (const int load : stage.streams) visit(nest, stage, stage.stage.body[load]);
       }
     }
+  }
+
+  bool streams_bytes() const {
+    bool found = false;
+    for_each_stream([&](const NestPlan&, const StagePlan&, const Instruction& load) {
+      found |= byte_size(load.dtype) == 1;
+    });
     return found;
   }
 
-  /// Memory would be idle while the previous kernel ends. Beyond a few megabytes it was measured to cost
-  /// time.
-  bool is_worth_prefetching() const {
-    constexpr int64_t kMostBytes = int64_t{4} << 20;
+  bool is_small() const {
     int64_t bytes = 0;
-    for (const NestPlan& nest : plan_.main_nests()) {
-      for (const Weights& weights : weights_of(nest))
-        bytes += (weights.length * nest.rows.units).hint() * byte_size(kernel_.buffers[weights.buffer].dtype);
-    }
-    return bytes > 0 && bytes <= kMostBytes;
+    for_each_stream([&](const NestPlan& nest, const StagePlan& stage, const Instruction& load) {
+      bytes += (stage.folded.units * nest.rows.units).hint() * stage.lanes.count * byte_size(load.dtype);
+    });
+    return bytes <= int64_t{2} << 20;
   }
 
-  void prefetch_weights(const NestPlan& nest) {
+  /// Fetches into the L2 cache what the threads of `block` will read in their first turns.
+  void prefetch_weights(std::string_view block, int64_t turns) {
     constexpr int kLine = 128;
-    for (const Weights& weights : weights_of(nest)) {
-      const int bytes = byte_size(kernel_.buffers[weights.buffer].dtype);
-      out_.line("for (Index k = ", thread_in(nest.group), " * ", kLine / bytes, "; active && k < ",
-                out_.index(weights.length), "; k += ", nest.group.threads * kLine / bytes, ") prefetch(b",
-                weights.buffer, " + ", out_.index(weights.start), " + k);");
-    }
+    const auto scope =
+        out_.block("if (const Index ahead = ", block, "; ahead < ", out_.index(plan_.blocks()), ')');
+    out_.line("const Index block = ahead;");
+    for_own_nest([&](const NestPlan& own) {
+      for_each_stream([&](const NestPlan& nest, const StagePlan& stage, const Instruction& load) {
+        if (&nest != &own) return;
+        const int step = kLine / (stage.lanes.count * byte_size(load.dtype));
+        out_.line("for (Index unit = ", thread_in(nest.group), " * ", step, "; active && unit < ",
+                  out_.index(min(stage.folded.units, turns * nest.group.threads)),
+                  "; unit += ", nest.group.threads * step, ") prefetch(b", load.target, " + ",
+                  out_.index(load.expr - stage.lanes.symbol()), ");");
+      });
+    });
   }
 
   const Kernel& kernel_;

@@ -19,6 +19,7 @@ std::string convert_text(const std::string& value, DType from, DType to) {
   if (from == to) return value;
   if (is_half(from)) return convert_text(concat("from_", from, '(', value, ')'), DType::F32, to);
   if (is_half(to)) return concat("to_", to, '(', convert_text(value, from, DType::F32), ')');
+  if (from == DType::I8 && to == DType::F32) return concat("from_i8(", value, ')');
   if (to == DType::Bool) return concat('(', value, " != 0)");
   // As in eager, a real reaches a byte by way of a wide integer, and so wraps.
   return concat(type_name(to), '(', is_float(from) && to == DType::U8 ? concat("i64(", value, ')') : value,

@@ -39,7 +39,7 @@ bool reaches(const Held& held, const StagePlan& reader, int block_threads) {
   const int64_t most = block_threads > 512 ? kMaxHeldElements / 2 : kMaxHeldElements;
   return has_one_spread(source) && has_one_spread(reader) && spread == reader.unit_spread() &&
          source.lanes.count == reader.lanes.count && source.lanes.first == reader.lanes.first &&
-         source.lanes.end == reader.lanes.end && turns.is_constant() &&
+         source.lanes.end == reader.lanes.end && turns.is_constant() && turns.constant() > 0 &&
          turns.constant() * source.lanes.count <= most;
 }
 

@@ -142,13 +142,23 @@ class StageEmitter {
                   registers.lanes > 1 ? "lane" : "0", ']');
   }
 
+  bool is_aligned(int buffer, const Expr& address) const {
+    return kernel_.buffers[buffer].is_aligned && divide_exactly(address - lanes_.symbol(), lanes_.count);
+  }
+
+  bool is_streamed(size_t k) const {
+    const Instruction& load = stage_.body[k];
+    return std::ranges::count(plan_.streams, static_cast<int>(k)) != 0 &&
+           is_aligned(load.target, load.expr) && lanes_.count * byte_size(load.dtype) == kVectorBytes;
+  }
+
   /// The arguments that say where a vector lies.
   std::string vector_call(std::string_view function, int buffer, const Expr& address,
                           std::string_view lanes) {
     const Expr start = address - lanes_.symbol();
-    const bool is_aligned = kernel_.buffers[buffer].is_aligned && divide_exactly(start, lanes_.count);
+
     const std::string memory = concat('b', buffer, " + ", out_.index(start));
-    return concat(function, '<', is_aligned ? "true" : "false", ">(",
+    return concat(function, '<', is_aligned(buffer, address) ? "true" : "false", ">(",
                   function == "load" ? concat(lanes, ", ", memory) : concat(memory, ", ", lanes), ", ",
                   out_.index(lanes_.first), ", ", out_.index(lanes_.end), ");");
   }
@@ -197,6 +207,11 @@ class StageEmitter {
       const Instruction& load = stage_.body[k];
       out_.line(type_name(load.dtype), " vector", k, '[', lanes_.count,
                 load.mask == kNone ? "];" : "] = {};");
+      if (is_streamed(k)) {
+        out_.line("stream(vector", k, ", b", load.target, " + ", out_.index(load.expr - lanes_.symbol()),
+                  ");");
+        continue;
+      }
       out_.line(load.mask == kNone ? "" : concat("if (t", load.mask, ") "),
                 vector_call("load", load.target, load.expr, concat("vector", k)));
     }
@@ -241,6 +256,9 @@ class StageEmitter {
       out_.line("atomicAdd(&", element, ", ", value, ");");
     } else if (stage_.combiner == Combiner::Sum && dtype_ == DType::I64) {
       out_.line("atomicAdd(reinterpret_cast<u64*>(&", element, "), u64(", value, "));");
+    } else if (stage_.combiner == Combiner::Sum && is_half(dtype_)) {
+      out_.line("add_atomically<", dtype_ == DType::BF16 ? "true" : "false", ">(&", element, ", ", value,
+                ");");
     } else {
       out_.line("update_atomically(&", element, ", [&](", type_name(dtype_), " old) { return ",
                 combined("old", value), "; });");

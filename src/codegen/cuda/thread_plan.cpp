@@ -12,6 +12,7 @@ using Form = Stage::Form;
 
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxLanes = 8;
+constexpr int64_t kFewVectors = 4;
 constexpr int kMaxExchangeBytes = 16 << 10;
 /// About as many as a large GPU runs at once.
 constexpr int64_t kEnoughThreads = int64_t{1} << 17;
@@ -114,6 +115,40 @@ Sizes number_vectors(const Sizes& loops, Spread& spread, Lanes& lanes, Expr star
   return values;
 }
 
+/// Whether it sums the products of a row of weights with what all rows share.
+bool is_matrix_vector(const Kernel& kernel, const Sizes& rows, const Stage& stage) {
+  bool has_weights = false;
+  bool has_vector = false;
+  for (const Instruction& load : stage.body) {
+    if (load.kind != Instruction::Kind::Load || stage.folded.empty() || !load.expr.uses(stage.folded.back()))
+      continue;
+    const bool by_row = !rows.empty() && std::ranges::all_of(rows, [&](const Expr& row) {
+      return extent_of(row).hint() <= kFewVectors || load.expr.uses(row);
+    });
+    has_weights |= by_row && kernel.buffers[load.target].is_stable;
+    has_vector |= !by_row && kernel.buffers[load.target].role != KernelBuffer::Role::Local;
+  }
+  return stage.form == Form::Reduce && stage.combiner == Combiner::Sum && stage.loops.empty() &&
+         has_weights && has_vector;
+}
+
+std::vector<int> streams_of(const Kernel& kernel, const StagePlan& plan) {
+  std::vector<int> streams;
+  for (int k = 0;
+       plan.lanes.along == Along::Folded && plan.lanes.is_whole() && k < std::ssize(plan.stage.body); ++k) {
+    const Instruction& load = plan.stage.body[k];
+    if (load.kind != Instruction::Kind::Load || load.mask != kNone || !kernel.buffers[load.target].is_stable)
+      continue;
+    const Expr start =
+        load.expr - plan.lanes.symbol() - Expr::index(kUnit, plan.folded.units) * plan.lanes.count;
+    const auto is_other = [](const Atom& atom) {
+      return atom.kind == AtomKind::Data || (atom.kind == AtomKind::Index && atom.id != kRow);
+    };
+    if (start.uses(AtomKind::Index) && !start.any_atom(is_other)) streams.push_back(k);
+  }
+  return streams;
+}
+
 class NestPlanner {
  public:
   NestPlanner(const Kernel& kernel, const Nest& nest) : kernel_(kernel), nest_(nest) {
@@ -138,7 +173,13 @@ class NestPlanner {
     }
     const Stage& first = nest.stages[0];
     is_across_ = !nest.rows.empty() && (work_ <= 1 || across > within || first.form == Form::Scatter);
-    lanes_ = std::min(kVectorBytes / narrowest, kMaxLanes);
+    // One thread for each of a few long columns would leave the GPU idle.
+    if (first.form == Form::Scan && work_ >= 2 * kWarp && trip_count(nest.rows).hint() * 16 < kEnoughThreads)
+      is_across_ = false;
+    is_product_ = !is_across_ && std::ranges::all_of(nest.stages, [&](const Stage& stage) {
+      return (stage.loops.empty() && stage.folded.empty()) || is_matrix_vector(kernel, nest.rows, stage);
+    }) && work_ > 1;
+    lanes_ = std::min(kVectorBytes / narrowest, is_product_ ? kVectorBytes : kMaxLanes);
     if (first.is_atomic || (first.form == Form::Scan && !is_across_)) lanes_ = 1;
     // Little work is done soonest by many threads that each do a small part.
     constexpr int64_t kFewThreads = 4096;
@@ -150,7 +191,10 @@ class NestPlanner {
     group_ = choose_group(rows);
   }
 
-  int wanted_threads() const { return std::max(group_ * (is_across_ ? kRowsSideBySide : 1), 128); }
+  int wanted_threads() const {
+    const bool is_long_map = work_ <= 1 && trip_count(nest_.rows).hint() / lanes_ >= kEnoughThreads / 2;
+    return std::max(group_ * (is_across_ ? kRowsSideBySide : 1), is_long_map ? 256 : 128);
+  }
 
   NestPlan plan(int block_threads, bool is_prelude) {
     if (is_prelude) group_ = block_threads;
@@ -191,6 +235,8 @@ class NestPlanner {
     const auto is_worth_doubling = [&] {
       // A warp needs no barrier, which is worth a few more steps for each thread.
       if (units < 2 * group || (group == kWarp && units <= 4 * kWarp)) return false;
+      // Each thread of a product has all its loads in flight at once.
+      if (is_product_ && units > 8 * group && group < 256) return true;
       return rows * group * 2 <= kEnoughThreads || (rereads && units > 2 * group);
     };
     while (group < kMaxThreads && is_worth_doubling()) group *= 2;
@@ -211,11 +257,17 @@ class NestPlanner {
       substitute(stage.stage, nest_.rows, values);
       number_stage(stage, is_across_ ? Along::Nothing : along_[k], starts);
       share_group(stage, plan.group, is_across_ || along_[k] != Along::Loops);
+      if (is_product_) stage.streams = streams_of(kernel_, stage);
     }
     return plan;
   }
 
   Sizes number_rows(NestPlan& plan) const {
+    if (is_product_ && nest_.rows.size() == 2 && extent_of(nest_.rows[0]).hint() <= kFewVectors) {
+      // The vectors meet each row of weights at the same time, so that it is fetched once.
+      const Sizes swapped = number_steps({extent_of(nest_.rows[1]), extent_of(nest_.rows[0])}, plan.rows);
+      return {swapped[1], swapped[0]};
+    }
     if (!is_across_) return number_steps(extents_of(nest_.rows), plan.rows);
     std::vector<Traffic> traffic;
     for (const Stage& stage : nest_.stages)
@@ -316,6 +368,7 @@ class NestPlanner {
   std::vector<Along> along_;  // for each stage
   int64_t work_ = 0;          // the most steps of a stage in one row
   bool is_across_ = false;    // adjacent threads take adjacent rows
+  bool is_product_ = false;   // of a matrix and a vector
   int lanes_ = 1;
   int group_ = 1;
 };
@@ -326,6 +379,12 @@ Expr KernelPlan::blocks() const {
   Expr count = 0;
   for (const NestPlan& nest : main_nests()) count += nest.rows.turns();
   return count;
+}
+
+bool KernelPlan::streams() const {
+  return std::ranges::any_of(main_nests(), [](const NestPlan& nest) {
+    return std::ranges::any_of(nest.stages, [](const StagePlan& stage) { return !stage.streams.empty(); });
+  });
 }
 
 int exchange_bytes(const StagePlan& plan, int block_threads) {

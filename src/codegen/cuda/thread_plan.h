@@ -51,6 +51,8 @@ struct StagePlan {
   int result = kNone;      // the registers that keep its values
   std::vector<int> reads;  // for each instruction: the registers that it reads instead of memory
   std::vector<int> fills;  // and those that it fills for later stages
+  /// The loads of a matrix-vector product that each read one row of weights, which no step writes.
+  std::vector<int> streams;
 
   /// It has one result for the row, or for each row of the vector, which all the group then holds.
   bool is_scalar() const { return loops.units == 1 && lanes.along != Lanes::Along::Loops; }
@@ -91,6 +93,7 @@ struct KernelPlan {
 
   std::span<const NestPlan> main_nests() const { return std::span(nests).subspan(has_prelude ? 1 : 0); }
   Expr blocks() const;
+  bool streams() const;
 };
 
 KernelPlan plan_threads(const Kernel& kernel);

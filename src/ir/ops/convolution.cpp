@@ -104,6 +104,38 @@ Tensor as_product(Call& call, Tensor x, Tensor weight) {
                          transpose(reshape(weight, {1, weight.size(0), depth}), 1, 2));
 }
 
+/// Patches of an image with few channels, which cuDNN's kernels would pad, make a plain matrix product.
+bool are_patches(Tensor weight, const std::vector<Window>& windows) {
+  const auto tiles = [](const Window& window) {
+    return window.padding == 0 && window.dilation == 1 && window.stride == window.length;
+  };
+  return is_half(weight.dtype()) && std::ranges::all_of(windows, tiles) &&
+         !divide_exactly(weight.size(1), 8) &&
+         divide_exactly(product(std::span(weight.sizes()).subspan(1)), 8);
+}
+
+Tensor patches_by_cublas(Call& call, const std::vector<Window>& windows, Sizes sizes) {
+  const Tensor weight = call.tensor(kWeight);
+  const int rank = weight.rank();
+  Dims order = order_with_last(rank, {1});
+  for (int dim = rank; dim < 2 * rank - 2; ++dim) order.push_back(dim);
+  std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
+  const Expr rows = product(std::span(sizes).first(rank - 1));
+  const Expr depth = product(std::span(weight.sizes()).subspan(1));
+  const Tensor patches =
+      reshape(permute(extract_windows(call.tensor(kInput), windows, 0.0), order), {rows, depth});
+  const Tensor columns = transpose(reshape(weight, {weight.size(0), depth}), 0, 1);
+  Tensor result =
+      reshape(call.call_library_into(
+                  "aten::mm", {restride(patches, {depth, 1}).value, restride(columns, {1, depth}).value},
+                  call.type_for(weight.dtype(), {rows, weight.size(0)})),
+              sizes);
+  if (call.has(kBias)) result = cast(widen(result) + call.floats(kBias), weight.dtype());
+  order = all_dims(rank);
+  std::rotate(order.begin() + 1, order.end() - 1, order.end());
+  return permute(result, order);
+}
+
 Tensor blocked(Call& call, Tensor x, Tensor weight, std::vector<Window> windows) {
   const size_t missing = 3 - windows.size();
   const auto as_volume = [&](Tensor tensor) {
@@ -168,7 +200,9 @@ Tensor convolution(Call& call) {
                                       false, call.assume()));
     sizes.push_back(windows.back().count);
   }
-  if (call.generates_cuda()) return by_cudnn(call, sizes);
+  if (call.generates_cuda())
+    return groups == 1 && are_patches(weight, windows) ? patches_by_cublas(call, windows, sizes)
+                                                       : by_cudnn(call, sizes);
   // Matrix units are no help where each output channel reads one input channel.
   const bool is_depthwise = weight.size(1) == 1 && weight.size(0) == groups;
   const bool library_is_faster =

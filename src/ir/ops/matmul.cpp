@@ -55,13 +55,14 @@ struct Form {
   int right_rank;
 };
 
-/// On CUDA, loops of our own beat cuBLAS where one row meets weights that run along the sum, since
+/// On CUDA, loops of our own beat cuBLAS where a row or two meet weights that run along the sum, since
 /// they fuse with what comes before and after, and where a launch costs more than the product.
 bool suits_cuda_loops(const Call& call, Form form, Tensor a, Tensor b) {
   constexpr int64_t kSmallProduct = int64_t{1} << 18;
   const TensorType& right = call.type(form.first + 1);
   const bool runs_along_sum = right.strides[std::max(right.rank() - 2, 0)] == 1;
-  return ((a.size(1) == 1 || (is_thin(a) && is_dequantised(b.value))) && runs_along_sum) ||
+  return ((a.size(1) == 1 || (a.size(1) == 2 && a.size(0) == 1) || (is_thin(a) && is_dequantised(b.value))) &&
+          runs_along_sum) ||
          (b.size(2) == 1 && call.type(form.first).strides.back() == 1) ||
          (a.numel() * b.size(2)).hint() <= kSmallProduct;
 }

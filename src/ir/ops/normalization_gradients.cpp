@@ -1,4 +1,5 @@
 // The backward ops of softmax and of the normalisations.
+#include "ir/ops/indexing.h"
 #include "ir/ops/op_table.h"
 #include "ir/ops/statistics.h"
 
@@ -89,22 +90,33 @@ Results weight_norm_gradient(Call& call) {
           cast(reshape(overlap / norm, call.type(2).sizes), call.type(2).dtype)};
 }
 
-void define_softmax(OpTable& table, std::string_view name,
-                    Tensor (*formula)(Tensor gradient, Tensor y, const Dims&)) {
-  table.define({name}, [formula](Call& call) {
-    const Tensor gradient = call.floats(0);
-    return cast(formula(gradient, operand_like(call, 1, gradient), call.dims(2, gradient.rank())),
-                call.dtype_or(3, DType::F32));
-  });
+Tensor softmax_gradient(Call& call) {
+  const Tensor gradient = call.floats(0);
+  const Tensor y = operand_like(call, 1, gradient);
+  return cast(y * (gradient - sum(gradient * y, call.dims(2, y.rank()))), call.dtype_or(3, DType::F32));
+}
+
+/// The gradient of a likelihood is zero but at the label, so its sum is that one element.
+Tensor sum_over_classes(Call& call, Tensor gradient, const Dims& dims) {
+  const Node* source = call.node().operand(0)->producer;
+  if (source == nullptr || source->op != "aten::nll_loss_backward" || gradient.rank() != 2 ||
+      dims != Dims{1} || !provably_non_negative(gradient.size(1) - 1))
+    return sum(gradient, dims);
+  const Tensor labels = reshape(cast(call.tensor(source->args[2]), DType::I64), {gradient.size(0), 1});
+  return gather_along(gradient, 1, minimum(maximum(labels, 0), call.iota(gradient.size(1) - 1)));
+}
+
+Tensor log_softmax_gradient(Call& call) {
+  const Tensor gradient = call.floats(0);
+  const Tensor total = sum_over_classes(call, gradient, call.dims(2, gradient.rank()));
+  return cast(gradient - exp(operand_like(call, 1, gradient)) * total, call.dtype_or(3, DType::F32));
 }
 
 }  // namespace
 
 void define_normalization_gradients(OpTable& table) {
-  define_softmax(table, "_softmax_backward_data",
-                 [](Tensor g, Tensor y, const Dims& dims) { return y * (g - sum(g * y, dims)); });
-  define_softmax(table, "_log_softmax_backward_data",
-                 [](Tensor g, Tensor y, const Dims& dims) { return g - exp(y) * sum(g, dims); });
+  table.define({"_softmax_backward_data"}, softmax_gradient);
+  table.define({"_log_softmax_backward_data"}, log_softmax_gradient);
   table.define({"native_layer_norm_backward"}, layer_norm_gradient);
   table.define({"_fused_rms_norm_backward"}, rms_norm_gradient);
   table.define({"native_group_norm_backward"}, group_norm_gradient, strides::suggested_by(1));

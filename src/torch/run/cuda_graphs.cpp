@@ -22,7 +22,9 @@ constexpr size_t kEarlyCaptures = 8;
 constexpr int64_t kStaleCalls = 4096;
 constexpr int64_t kMaxStagedBytes = int64_t{4} << 20;
 constexpr int64_t kMaxStaged = 8;
-constexpr int64_t kMostMisses = 4;
+/// Addresses that come round this often get a capture that copies nothing.
+constexpr int64_t kOftenSighted = 16;
+constexpr int64_t kMostMisses = 8;
 constexpr int64_t kRestingCalls = 256;
 
 /// The temporaries of all graphs that are replayed on one stream. They never run at once.
@@ -41,20 +43,43 @@ struct Pool {
   int uses = 0;
 };
 
-std::shared_ptr<Pool> pool_for(int device, Handle stream) {
-  struct Entry {
-    std::weak_ptr<Pool> pool;
-    // PyTorch's own streams are shared in turn, so someone else's work could end up in a capture.
-    Handle capture_stream = nullptr;
-  };
+/// What we keep for each of the caller's streams. PyTorch's own streams are shared in turn, so someone
+/// else's work could end up in a capture.
+struct Companions {
+  std::weak_ptr<Pool> pool;
+  Handle capture_stream = nullptr;
+  std::array<Handle, 2> result_streams{};
+};
+
+void with_companions(int device, Handle stream, FunctionRef<void(Companions&)> use) {
   static std::mutex mutex;
-  static auto* entries = new std::map<std::pair<int, Handle>, Entry>();
+  static auto* all = new std::map<std::pair<int, Handle>, Companions>();
   const std::scoped_lock lock(mutex);
-  Entry& entry = (*entries)[{device, stream}];
+  use((*all)[{device, stream}]);
+}
+
+Handle created(Handle& stream) {
   constexpr unsigned kNonBlocking = 1;
-  if (entry.capture_stream == nullptr) succeed(driver().create_stream(&entry.capture_stream, kNonBlocking));
-  std::shared_ptr<Pool> pool = entry.pool.lock();
-  if (!pool) entry.pool = pool = std::make_shared<Pool>(device, entry.capture_stream);
+  if (stream == nullptr) succeed(driver().create_stream(&stream, kNonBlocking));
+  return stream;
+}
+
+c10::Stream as_stream(c10::Device device, Handle stream) {
+  return c10::Stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(stream));
+}
+
+bool is_in_capture(Handle stream) {
+  int status = 0;
+  succeed(driver().is_capturing(stream, &status));
+  return status != 0;
+}
+
+std::shared_ptr<Pool> pool_for(int device, Handle stream) {
+  std::shared_ptr<Pool> pool;
+  with_companions(device, stream, [&](Companions& own) {
+    pool = own.pool.lock();
+    if (!pool) own.pool = pool = std::make_shared<Pool>(device, created(own.capture_stream));
+  });
   return pool;
 }
 
@@ -81,6 +106,23 @@ int64_t numeric_flags() {
 PoolFunctions& pool_functions() {
   static auto* functions = new PoolFunctions();
   return *functions;
+}
+
+std::optional<c10::Stream> stream_for_results(c10::Device device, bool is_backward) {
+  const c10::DeviceGuard on_device(device);
+  cuda::ensure_context(device.index());
+  const Handle stream = current_stream(device);
+  if (is_in_capture(stream)) return std::nullopt;
+  Handle own = nullptr;
+  bool is_new = false;
+  with_companions(device.index(), stream, [&](Companions& companions) {
+    Handle& kept = companions.result_streams[is_backward ? 1 : 0];
+    is_new = kept == nullptr;
+    own = created(kept);
+  });
+  // Eager steps may have left as much cached as the new stream is about to take.
+  if (is_new && !is_backward) pool_functions().empty_cache();
+  return as_stream(device, own);
 }
 
 struct SegmentGraphs::Capture {
@@ -136,26 +178,33 @@ int64_t SegmentGraphs::count() const {
 
 /// Weights move when blocks share a graph, but then they come round again, and are worth a capture each.
 bool SegmentGraphs::stage_what_moves(const Frame& frame) {
-  int64_t moved_results = 0;
+  std::vector<size_t> moved;
   for (size_t k = 0; k < segment_.boundary.size(); ++k) {
+    void* last = std::exchange(last_addresses_[k], frame.data(segment_.boundary[k].buffer));
+    if (last != nullptr && last != last_addresses_[k]) moved.push_back(k);
+  }
+  const auto is_ours = [&](size_t k) {
+    return segment_.boundary[k].is_created ||
+           frame.program().buffers[segment_.boundary[k].buffer].type.is_given_up;
+  };
+  const int64_t results = std::ranges::count_if(moved, is_ours);
+  if (results > kMaxStaged) std::erase_if(moved, is_ours);
+  for (const size_t k : moved) {
     const Segment::Crossing& crossing = segment_.boundary[k];
-    void* last = std::exchange(last_addresses_[k], frame.data(crossing.buffer));
-    if (last == nullptr || last == last_addresses_[k]) continue;
-    moved_results += crossing.is_created ? 1 : 0;
     is_staged_[k] = (crossing.is_created || !crossing.is_written) &&
                     !frame.tensor(crossing.buffer).requires_grad() &&
                     frame.value(frame.program().buffers[crossing.buffer].bytes()) <= kMaxStagedBytes &&
                     (is_staged_[k] || std::ranges::count(is_staged_, true) < kMaxStaged);
   }
-  return moved_results > kMaxStaged / 2;
+  return results > kMaxStaged / 2;
 }
 
-SegmentGraphs::Key SegmentGraphs::key_for(const Frame& frame, void* stream) const {
+SegmentGraphs::Key SegmentGraphs::key_for(const Frame& frame, void* stream, bool stages) const {
   Key key{reinterpret_cast<int64_t>(stream), numeric_flags()};
   key.reserve(key.size() + frame.sizes().size() + is_staged_.size());
   key.insert(key.end(), frame.sizes().begin(), frame.sizes().end());
   for (size_t k = 0; k < is_staged_.size(); ++k)
-    key.push_back(is_staged_[k] ? -1 : reinterpret_cast<int64_t>(last_addresses_[k]));
+    key.push_back(stages && is_staged_[k] ? -1 : reinterpret_cast<int64_t>(last_addresses_[k]));
   return key;
 }
 
@@ -166,14 +215,17 @@ bool SegmentGraphs::make_room() {
   return captures_.size() < kMaxCaptures;
 }
 
-std::unique_ptr<SegmentGraphs::Capture> SegmentGraphs::capture(const Frame& frame, void* stream) const {
+std::unique_ptr<SegmentGraphs::Capture> SegmentGraphs::capture(const Frame& frame, void* stream,
+                                                               bool stages) const {
   auto capture = std::make_unique<Capture>();
   capture->pool = pool_for(device_.index(), stream);
   Pool& pool = *capture->pool;
   const std::scoped_lock lock(pool.mutex);
-  if (!pool.id) pool.id = pool_functions().create();
-  const c10::StreamGuard on_stream(
-      c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(pool.stream)));
+  if (!pool.id) {
+    pool_functions().empty_cache();  // what plain launches left there is of no use to a pool
+    pool.id = pool_functions().create();
+  }
+  const c10::StreamGuard on_stream(as_stream(device_, pool.stream));
   pool_functions().begin(pool.device, *pool.id);
   ++pool.uses;
   const auto leave_pool = c10::make_scope_exit([&] { pool_functions().end(pool.device, *pool.id); });
@@ -181,10 +233,11 @@ std::unique_ptr<SegmentGraphs::Capture> SegmentGraphs::capture(const Frame& fram
   // The steps release buffers in this copy alone. It holds on to the staged ones until the end.
   Frame outer = frame;
   outer.forget_launches();
+  outer.result_stream.reset();
   for (size_t k = 0; k < is_staged_.size(); ++k) {
     const Segment::Crossing& crossing = segment_.boundary[k];
     const int64_t bytes = frame.value(frame.program().buffers[crossing.buffer].bytes());
-    if (!is_staged_[k] || frame.data(crossing.buffer) == nullptr) continue;
+    if (!stages || !is_staged_[k] || frame.data(crossing.buffer) == nullptr) continue;
     outer.allocate(crossing.buffer);
     capture->staged.push_back({crossing, outer.data(crossing.buffer), bytes});
   }
@@ -208,10 +261,9 @@ bool SegmentGraphs::replay(Frame& frame) {
   const c10::DeviceGuard on_device(device_);
   cuda::ensure_context(device_.index());
   const Handle stream = current_stream(device_);
-  int is_in_capture = 0;
-  succeed(driver().is_capturing(stream, &is_in_capture));
+
   const std::scoped_lock lock(mutex_);
-  if (is_in_capture != 0 || has_failed_) return false;
+  if (has_failed_ || is_in_capture(stream)) return false;
   // Getting ready for a replay has a cost, which is wasted while addresses do not come round again.
   if (misses_ >= kMostMisses) {
     misses_ = (misses_ + 1) % (kMostMisses + kRestingCalls);
@@ -223,18 +275,21 @@ bool SegmentGraphs::replay(Frame& frame) {
   }
   ++calls_;
   const bool has_moved_results = stage_what_moves(frame);
-  Key key = key_for(frame, stream);
+  if (std::ssize(sighted_) > kStaleCalls) sighted_.clear();
+  Key key = key_for(frame, stream, false);
   auto found = captures_.find(key);
+  const bool stages = found == captures_.end() && std::ranges::count(is_staged_, true) != 0 &&
+                      (++sighted_[HashKey()(key)] < kOftenSighted || captures_.size() >= kMaxCaptures / 4);
+  if (stages) found = captures_.find(key = key_for(frame, stream, true));
   if (found == captures_.end()) {
-    if (std::ssize(sighted_) > kStaleCalls) sighted_.clear();
     // A plain launch would hold its temporaries beside the pool's, so the first few are captured at once.
     const bool is_early = !captures_.empty() && captures_.size() < kEarlyCaptures && !has_moved_results;
-    if ((sighted_.insert(HashKey()(key)).second && !is_early) || !make_room()) {
+    if ((++sighted_[HashKey()(key)] == 1 && !is_early) || !make_room()) {
       misses_ += has_moved_results ? 1 : 0;
       return false;
     }
     try {
-      found = captures_.emplace(std::move(key), capture(frame, stream)).first;
+      found = captures_.emplace(std::move(key), capture(frame, stream, stages)).first;
     } catch (const c10::OutOfMemoryError&) {
       sighted_.clear();
       return false;

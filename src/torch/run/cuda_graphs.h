@@ -8,7 +8,6 @@
 #include <functional>
 #include <mutex>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "torch/run/frame.h"
 
@@ -19,12 +18,19 @@ struct PoolFunctions {
   using Id = std::pair<uint64_t, uint64_t>;
 
   std::function<Id()> create;
+  std::function<void()> empty_cache;
   /// Until `end`, this thread allocates from the pool. Each `begin` needs a `release` in the end.
   std::function<void(int device, Id)> begin;
   std::function<void(int device, Id)> end;
   std::function<void(int device, Id)> release;
 };
 PoolFunctions& pool_functions();
+
+/// PyTorch's allocator keeps each stream's blocks apart. So results that are allocated under this stream,
+/// on which nothing ever runs, get the same addresses in each training step, whatever else is allocated
+/// meanwhile. It stands for the current stream alone, which keeps their reuse in order. Inside someone
+/// else's capture there is none.
+std::optional<c10::Stream> stream_for_results(c10::Device device, bool is_backward);
 
 class SegmentGraphs {
  public:
@@ -47,16 +53,16 @@ class SegmentGraphs {
 
   /// Gives whether many results have moved, as the saved values of a training step do.
   bool stage_what_moves(const Frame& frame);
-  Key key_for(const Frame& frame, void* stream) const;
+  Key key_for(const Frame& frame, void* stream, bool stages) const;
   bool make_room();
-  std::unique_ptr<Capture> capture(const Frame& frame, void* stream) const;
+  std::unique_ptr<Capture> capture(const Frame& frame, void* stream, bool stages) const;
 
   const Segment& segment_;
   c10::Device device_;
   mutable std::mutex mutex_;
   std::vector<void*> last_addresses_;
-  std::vector<bool> is_staged_;  // for each buffer of the boundary
-  std::unordered_set<size_t> sighted_;
+  std::vector<bool> is_staged_;                  // for each buffer of the boundary
+  std::unordered_map<size_t, int64_t> sighted_;  // how often, by the hash of a key
   std::unordered_map<Key, std::unique_ptr<Capture>, HashKey> captures_;
   int64_t calls_ = 0;
   int64_t misses_ = 0;

@@ -54,6 +54,7 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
     if (settings.cuda_graphs)
       segments_.push_back(std::make_unique<SegmentGraphs>(segment, prepared_[segment.begin].device));
   }
+  keeps_addresses_ = !segments_.empty() && std::ranges::any_of(program_.buffers, &Buffer::keeps_address);
 }
 
 Executable::~Executable() { Arena::trim(); }
@@ -103,6 +104,11 @@ std::vector<at::Tensor> Executable::run(std::vector<at::Tensor> inputs, std::spa
   for (const int64_t offset : offsets) slots.push_back(arena.data() + offset);
 
   Frame frame(*this, std::move(inputs), sizes, slots);
+  if (keeps_addresses_) {
+    const size_t first = segments_[0]->segment().begin;
+    frame.result_stream = stream_for_results(
+        prepared_[first].device, std::ranges::any_of(program_.steps[first].origins, &Origin::is_backward));
+  }
   frame.apply(program_.first_rules);
   size_t next = 0;
   for (const auto& graphs : segments_) {

@@ -71,6 +71,7 @@ class Executable {
   std::vector<std::vector<std::shared_ptr<const LoadedKernel>>> kernels_;  // for the CPU, then for each GPU
 
   std::vector<std::unique_ptr<SegmentGraphs>> segments_;
+  bool keeps_addresses_ = false;
 };
 
 }  // namespace firesteel

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/record_function.h>
 
+#include <c10/core/StreamGuard.h>
 #include <set>
 #include "codegen/cuda/compiler.h"
 #include "torch/conversions.h"
@@ -93,6 +94,9 @@ void Frame::allocate(int buffer) {
     return prefer_huge_pages(data_[buffer], static_cast<int64_t>(tensors_[buffer].storage().nbytes()));
   }
   const c10::DeviceGuard on_device(device);
+  c10::OptionalStreamGuard on_stream;
+  if (result_stream && result_stream->device() == device && program().buffers[buffer].keeps_address)
+    on_stream.reset_stream(*result_stream);
   hold(buffer, at::detail::empty_strided_generic(
                    values(type.sizes), values(type.strides), c10::GetAllocator(c10::kCUDA),
                    c10::DispatchKeySet(c10::DispatchKey::CUDA), to_scalar_type(type.dtype)));

@@ -27,6 +27,9 @@ class Frame {
   /// The next kernel waits for all that is ahead of it in its stream.
   void forget_launches() { launched_on_.reset(); }
 
+  /// Under which the buffers that keep their addresses are allocated.
+  std::optional<c10::Stream> result_stream;
+
  private:
   c10::DimVector values(const Sizes& exprs) const;
   void hold(int buffer, at::Tensor tensor);
