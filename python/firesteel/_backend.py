@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from firesteel import _core
 from firesteel._options import parse_options
+from firesteel._repairs import detach_repeated_outputs
 from firesteel._tracing import VariantBuilder
 from firesteel._warm.graphs import save_graph
 from firesteel._warm.pickling import pickled
@@ -41,4 +42,5 @@ def backend(
     name: str | None = None,
 ) -> CompiledGraph:
     """Compiles `graph` when it is first called, and again for a call that breaks an assumption."""
+    detach_repeated_outputs(graph)
     return CompiledGraph(graph, mode, options or {})

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include <future>
 #include "support/digest.h"
 #include "support/parallel.h"
 #include "support/text.h"
@@ -14,24 +15,46 @@ namespace {
 
 using LoadedKernels = std::vector<std::shared_ptr<const LoadedKernel>>;
 
-/// The kernels of live programs.
-class KernelPool {
+using Code = std::shared_ptr<void>;
+
+/// The code of live programs, and that which some thread is compiling.
+class CodePool {
  public:
-  std::shared_ptr<const LoadedKernel> find(const std::string& key) {
+  /// Gives nothing if the caller is to provide the code. It must then call `settle`.
+  std::optional<std::shared_future<Code>> find_or_claim(const std::string& key, std::promise<Code>& promise) {
     const std::scoped_lock lock(mutex_);
-    const auto found = kernels_.find(key);
-    return found == kernels_.end() ? nullptr : found->second.lock();
+    Entry& entry = entries_[key];
+    if (entry.coming.valid()) return entry.coming;
+    if (Code code = entry.code.lock()) {
+      promise.set_value(std::move(code));
+      return promise.get_future();
+    }
+    entry.coming = promise.get_future();
+    return std::nullopt;
   }
 
-  void add(const std::string& prefix, const std::vector<NamedKernel>& names, const LoadedKernels& loaded) {
+  /// Null code says that compiling has failed.
+  void settle(const std::string& key, std::promise<Code>& promise, const Code& code) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(kernels_, [](const auto& entry) { return entry.second.expired(); });
-    for (size_t k = 0; k < names.size(); ++k) kernels_[prefix + names[k].name] = loaded[k];
+    entries_[key] = {code, {}};
+    promise.set_value(code);
+  }
+
+  void drop_unloaded() {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(entries_, [](const auto& entry) {
+      return entry.second.code.expired() && !entry.second.coming.valid();
+    });
   }
 
  private:
+  struct Entry {
+    std::weak_ptr<void> code;
+    std::shared_future<Code> coming;
+  };
+
   std::mutex mutex_;
-  std::map<std::string, std::weak_ptr<const LoadedKernel>> kernels_;
+  std::map<std::string, Entry> entries_;
 };
 
 /// Kernels are compiled in batches, so a kernel's entry only names the entry that holds its object file.
@@ -40,13 +63,13 @@ class StoredKernels {
   StoredKernels(const Generator& generator, cache::Store& store)
       : generator_(generator), store_(store), context_{{"target", generator.identity()}} {}
 
-  std::shared_ptr<const LoadedKernel> load(const NamedKernel& kernel) {
+  Code load(const NamedKernel& kernel) {
     const std::optional<std::string> name = store_.read(key_for(kernel));
     if (!name) return nullptr;
-    std::shared_ptr<void>& code = objects_[*name];
+    Code& code = objects_[*name];
     if (const auto object = code ? std::nullopt : store_.read({"object", *name, context_}))
       code = generator_.load(*object);
-    return code ? generator_.bind(kernel, code) : nullptr;
+    return code;
   }
 
   void save(std::span<const NamedKernel> kernels, const std::string& object) const {
@@ -57,13 +80,13 @@ class StoredKernels {
 
  private:
   cache::Key key_for(const NamedKernel& kernel) const {
-    return {"kernel", concat(kernel.name, '\n', *kernel.kernel), context_};
+    return {"kernel", concat(kernel.name, '\n', generator_.essence(*kernel.kernel)), context_};
   }
 
   const Generator& generator_;
   cache::Store& store_;
   cache::Record context_;
-  std::map<std::string, std::shared_ptr<void>> objects_;
+  std::map<std::string, Code> objects_;
 };
 
 size_t size_of(const Kernel& kernel) {
@@ -88,35 +111,17 @@ std::vector<std::vector<size_t>> deal(std::vector<size_t> missing, const std::ve
   return batches;
 }
 
-}  // namespace
-
-NamedKernel named(const Kernel& kernel) {
-  const bool reduces = std::ranges::any_of(
-      kernel.stages, [](const Stage& stage) { return stage.form == Stage::Form::Reduce; });
-  const Stage::Form form = reduces ? Stage::Form::Reduce : kernel.stages[0].form;
-  return {&kernel, concat("firesteel_", name_of(form), '_', digest(concat(kernel)))};
-}
-
-LoadedKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,
-                              int64_t threads, cache::Store* store, Progress& progress) {
-  static auto* pool = new KernelPool();  // programs may outlive static destructors
-  // Each folder must come to hold all that was compiled for it.
-  const std::string prefix =
-      digest(concat(generator.identity(), generator.place(), store ? store->folder() : ""));
+/// Loads or compiles the code of the `wanted` kernels.
+void provide(const Generator& generator, const std::vector<NamedKernel>& kernels, std::vector<size_t> wanted,
+             int64_t threads, cache::Store* store, Progress& progress, std::vector<Code>& codes) {
   std::optional<StoredKernels> stored;
-  if (store != nullptr) stored.emplace(generator, *store);
-  LoadedKernels loaded;
-  std::vector<size_t> missing;
-  for (const NamedKernel& kernel : kernels) {
-    std::shared_ptr<const LoadedKernel>& found = loaded.emplace_back(pool->find(prefix + kernel.name));
-    if (!found && stored) {
-      found = stored->load(kernel);
-      progress.kernels_loaded += found ? 1 : 0;
-    }
-    if (!found) missing.push_back(loaded.size() - 1);
+  if (store != nullptr) {
+    stored.emplace(generator, *store);
+    for (const size_t k : wanted) codes[k] = stored->load(kernels[k]);
+    progress.kernels_loaded +=
+        static_cast<int64_t>(std::erase_if(wanted, [&](size_t k) { return codes[k] != nullptr; }));
   }
-
-  const std::vector<std::vector<size_t>> batches = deal(missing, kernels, threads);
+  const std::vector<std::vector<size_t>> batches = deal(wanted, kernels, threads);
   std::vector<std::string> objects(batches.size());
   in_parallel(batches.size(), threads, [&](size_t number) {
     std::vector<NamedKernel> members;
@@ -126,10 +131,49 @@ LoadedKernels compile_kernels(const Generator& generator, const std::vector<Name
     progress.kernels_compiled += std::ssize(members);
   });
   for (size_t number = 0; number < batches.size(); ++number) {
-    const std::shared_ptr<void> code = generator.load(objects[number]);
-    for (const size_t k : batches[number]) loaded[k] = generator.bind(kernels[k], code);
+    const Code code = generator.load(objects[number]);
+    for (const size_t k : batches[number]) codes[k] = code;
   }
-  pool->add(prefix, kernels, loaded);
+}
+
+}  // namespace
+
+NamedKernel Generator::named(const Kernel& kernel) const {
+  const bool reduces = std::ranges::any_of(
+      kernel.stages, [](const Stage& stage) { return stage.form == Stage::Form::Reduce; });
+  const Stage::Form form = reduces ? Stage::Form::Reduce : kernel.stages[0].form;
+  return {&kernel, concat("firesteel_", name_of(form), '_', digest(essence(kernel)))};
+}
+
+LoadedKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,
+                              int64_t threads, cache::Store* store, Progress& progress) {
+  static auto* pool = new CodePool();  // programs may outlive static destructors
+  // Each folder must come to hold all that was compiled for it.
+  const std::string prefix =
+      digest(concat(generator.identity(), generator.place(), store ? store->folder() : ""));
+  pool->drop_unloaded();
+  std::vector<Code> codes(kernels.size());
+  std::vector<std::promise<Code>> promises(kernels.size());
+  std::vector<std::optional<std::shared_future<Code>>> of_others;
+  std::vector<size_t> own;
+  for (size_t k = 0; k < kernels.size(); ++k) {
+    if (!of_others.emplace_back(pool->find_or_claim(prefix + kernels[k].name, promises[k]))) own.push_back(k);
+  }
+  std::exception_ptr failure;
+  try {
+    provide(generator, kernels, own, threads, store, progress, codes);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  for (const size_t k : own) pool->settle(prefix + kernels[k].name, promises[k], codes[k]);
+  if (failure) std::rethrow_exception(failure);
+
+  LoadedKernels loaded;
+  for (size_t k = 0; k < kernels.size(); ++k) {
+    if (const auto& coming = of_others[k]) codes[k] = coming->get();
+    if (!codes[k]) provide(generator, kernels, {k}, 1, store, progress, codes);  // the other thread failed
+    loaded.push_back(generator.bind(kernels[k], codes[k]));
+  }
   return loaded;
 }
 

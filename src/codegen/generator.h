@@ -15,9 +15,6 @@ struct NamedKernel {
   std::string name;
 };
 
-/// The name holds a hash of the kernel's text, so equal names mean equal code.
-NamedKernel named(const Kernel& kernel);
-
 struct LoadedKernel {
   virtual ~LoadedKernel() = default;
 
@@ -32,6 +29,9 @@ class Generator {
   virtual std::string identity() const = 0;
   /// Loaded code serves only the place that it was loaded for, such as one GPU.
   virtual int place() const { return 0; }
+  /// Kernels that have the same essence can share code, and `bind` can launch it for any of them. It
+  /// depends on the traced sizes too, which a kernel's text leaves out.
+  virtual std::string essence(const Kernel& kernel) const = 0;
   /// Gives one object file. Several threads may call this at once.
   virtual std::string compile(std::span<const NamedKernel> kernels) const = 0;
   virtual std::shared_ptr<void> load(const std::string& object) const = 0;
@@ -39,6 +39,9 @@ class Generator {
                                                    std::shared_ptr<void> code) const = 0;
   /// The generated code, for people to read.
   virtual std::string listing(const NamedKernel& kernel) const = 0;
+
+  /// The name holds a hash of the essence.
+  NamedKernel named(const Kernel& kernel) const;
 };
 
 /// Counts one compilation's work. Any thread may read it meanwhile.

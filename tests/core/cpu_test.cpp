@@ -28,7 +28,8 @@ constexpr std::string_view kExp =
 TEST_P(OnEachIsa, ATailStopsAtTheLastElement) {
   const Program program = scheduled(kExp);
   Progress progress;
-  const auto code = compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 1, nullptr, progress);
+  const auto code =
+      compile_kernels(Jit(GetParam()), {Jit(GetParam()).named(program.kernels[0])}, 1, nullptr, progress);
   const auto& kernel = dynamic_cast<const CompiledKernel&>(*code[0]);
   for (int64_t length = 2; length < 40; ++length) {
     std::vector<float> x(length);
@@ -46,7 +47,8 @@ TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
   const Program program = scheduled(kExp);
   Progress progress;
   const auto compile = [&] {
-    return compile_kernels(Jit(GetParam()), {named(program.kernels[0])}, 2, nullptr, progress);
+    return compile_kernels(Jit(GetParam()), {Jit(GetParam()).named(program.kernels[0])}, 2, nullptr,
+                           progress);
   };
   compile();
   const auto kept = compile();
@@ -57,7 +59,7 @@ TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
 
 #if defined(__x86_64__)
 TEST_P(OnEachIsa, CodeUsesTheWidestRegisters) {
-  const std::string assembly = Jit(GetParam()).listing(named(scheduled(kExp).kernels[0]));
+  const std::string assembly = Jit(GetParam()).listing(Jit(GetParam()).named(scheduled(kExp).kernels[0]));
   EXPECT_EQ(assembly.find("zmm") != std::string::npos, GetParam() == Isa::Avx512);
   EXPECT_THAT(assembly,
               testing::ContainsRegex(GetParam() == Isa::Baseline ? "mulps" : "vfmadd[0-9]+ps.*[yz]mm"));

@@ -200,3 +200,22 @@ def test_a_kill_and_then_eight_processes_at_once(cache_folder):
         [sys.executable, "-c", PROCESSES], capture_output=True, text=True, env=environment, check=True
     )
     assert done.stdout.split() == ["True", "120"], done.stderr
+
+
+def test_a_dynamic_kernel_that_was_traced_at_other_sizes(cache_folder, device, generates_cuda):
+    """The traced sizes decide how work is dealt, so code for one launch must not get another."""
+    script = f"""
+import sys, torch, firesteel
+from firesteel import _core
+if {generates_cuda and device == "cpu"}:
+    library = _core.__file__.rpartition("/")[0] + "/libcuda_emulator.so"
+    _core.set_cuda_libraries(library, library), _core.emulate_cuda(True)
+for number, shape in enumerate(eval(sys.argv[1])):
+    for function in (lambda x: x + number, lambda x: x.sum(0) + x.amax(1).sum() + number):
+        torch.compiler.reset()
+        x = torch.randint(9, shape, device="{device}").float()
+        assert torch.compile(function, backend="firesteel", dynamic=True)(x).equal(function(x))
+"""
+    shapes = [(3, 5), (700, 90), (17, 3000)]
+    for order in (shapes, shapes[1:] + shapes[:1]):
+        subprocess.run([sys.executable, "-c", script, repr(order)], check=True)

@@ -216,6 +216,20 @@ def test_custom_gradients(check, device):
     assert x.grad.eq(-1).all()
 
 
+class Floored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x * 3).floor_()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 5
+
+
+def test_a_custom_function_whose_forward_works_in_place(check):
+    check(lambda x: Floored.apply(x) + x, leaf(5))
+
+
 def test_an_unused_output_adds_nothing(device):
     x, y = torch.zeros(3, device=device, requires_grad=True), leaf(3, device=device)
     first, _, _ = compiled(lambda x, y: (x * 2, x.sqrt(), y.exp()))(x, y)

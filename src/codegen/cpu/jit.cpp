@@ -141,6 +141,12 @@ std::shared_ptr<void> Jit::load(const std::string& object) const {
   return std::make_shared<LoadedCode>(object, isa_);
 }
 
+std::string Jit::essence(const Kernel& kernel) const {
+  const VectorPlan plan = plan_vectors(kernel, isa_);
+  return concat(kernel, "units ", plan.unit_counts(), ", scratch ", scratch_layout(kernel, plan).back(),
+                '\n');
+}
+
 std::shared_ptr<const LoadedKernel> Jit::bind(const NamedKernel& named, std::shared_ptr<void> code) const {
   const Kernel& kernel = *named.kernel;
   const VectorPlan plan = plan_vectors(kernel, isa_);

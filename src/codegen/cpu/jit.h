@@ -31,6 +31,7 @@ class Jit final : public Generator {
   explicit Jit(Isa isa) : isa_(isa) {}
 
   std::string identity() const override;
+  std::string essence(const Kernel& kernel) const override;
   std::string compile(std::span<const NamedKernel> kernels) const override;
   std::shared_ptr<void> load(const std::string& object) const override;
   std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel,

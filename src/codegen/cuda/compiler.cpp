@@ -91,6 +91,9 @@ std::string Compiler::identity() const {
   return concat("cuda sm_", architecture_, ", NVRTC ", major, '.', minor);
 }
 
+/// The number of rows is often just that of the blocks, so programs for different sizes share much.
+std::string Compiler::essence(const Kernel& kernel) const { return listing({&kernel, "kernel"}); }
+
 std::string Compiler::compile(std::span<const NamedKernel> kernels) const {
   std::string source(kDeviceLibraryText);
   for (const NamedKernel& kernel : kernels) source += listing(kernel);
@@ -109,7 +112,12 @@ std::shared_ptr<void> Compiler::load(const std::string& object) const {
   ensure_context(device_);
   Handle module = nullptr;
   succeed(driver().load_module(&module, object.data()));
-  return {module, [](Handle) {}};
+  // A CUDA graph of the user's may still launch its kernels after their program is gone, so it stays for
+  // good.
+  static std::mutex mutex;
+  static auto* kept = new std::vector<std::shared_ptr<void>>();
+  const std::scoped_lock lock(mutex);
+  return kept->emplace_back(module, [](Handle) {});
 }
 
 std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named,
@@ -133,11 +141,7 @@ std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named,
   succeed(driver().version(&version));
   kernel->can_overlap = nearest_architecture(architecture_) >= 90 && version >= 12030;
 
-  // A CUDA graph of the user's may still launch it after its program is gone, so it stays for good.
-  static std::mutex mutex;
-  static auto* kept = new std::vector<std::shared_ptr<const LoadedKernel>>();
-  const std::scoped_lock lock(mutex);
-  return kept->emplace_back(kernel);
+  return kernel;
 }
 
 std::string Compiler::listing(const NamedKernel& kernel) const {

@@ -28,6 +28,7 @@ class Compiler final : public Generator {
 
   std::string identity() const override;
   int place() const override { return device_; }
+  std::string essence(const Kernel& kernel) const override;
   std::string compile(std::span<const NamedKernel> kernels) const override;
   std::shared_ptr<void> load(const std::string& object) const override;
   std::shared_ptr<const LoadedKernel> bind(const NamedKernel& kernel,

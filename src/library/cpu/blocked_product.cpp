@@ -38,6 +38,14 @@ Prefetch prefetch_of(const Rows& rows, int64_t pauses) {
   return ahead;
 }
 
+/// A last vector with so few columns is done by dot products, which leave no lane idle. Gives their number.
+int64_t thin_columns(const Microkernels& kernels, const BlockedProduct& product) {
+  const int64_t rest = product.columns % kernels.lanes;
+  const bool pays =
+      rest <= kernels.lanes / 4 && product.columns > kernels.lanes && product.depth >= 8 * kernels.lanes;
+  return pays && !product.is_pairs ? rest : 0;
+}
+
 class Worker {
  public:
   Worker(const Microkernels& kernels, const BlockedProduct& product) : kernels_(kernels), product_(product) {}
@@ -66,7 +74,7 @@ class Worker {
     const int64_t columns =
         std::min(kBlockFloats / std::max<int64_t>(ceil_div(depth.size(), depth_parts), 1), kMaxBlockColumns);
     const int64_t panels = std::max<int64_t>(columns / kernels_.lanes / kernels_.panel_vectors, 1);
-    const int64_t column_parts = ceil_div(vectors.size(), panels * kernels_.panel_vectors);
+    const int64_t column_parts = ceil_div(without_thin(vectors).size(), panels * kernels_.panel_vectors);
     for (int64_t j = 0; j < column_parts; ++j) {
       for (int64_t i = 0; i < row_parts; ++i) {
         for (int64_t k = 0; k < depth_parts; ++k) {
@@ -81,6 +89,32 @@ class Worker {
     return {vectors.begin * kernels_.lanes, std::min(vectors.end * kernels_.lanes, product_.columns)};
   }
 
+  Span without_thin(Span vectors) const {
+    const bool has_thin = vectors.size() > 1 && vectors.end * kernels_.lanes > product_.columns &&
+                          thin_columns(kernels_, product_) > 0;
+    return {vectors.begin, vectors.end - (has_thin ? 1 : 0)};
+  }
+
+  /// The columns after `wide`, each as a row. `spare` has room for a vector of them.
+  Rows pack_thin(const Block& block, Span wide, float* spare) const {
+    const Span columns = columns_of({wide.end, block.vectors.end});
+    if (columns.size() <= 0) return {};
+    thread_local Scratch memory;
+    const int64_t stride = round_up(block.depth.size(), kernels_.lanes);
+    float* rows = memory.reserve<float>(columns.size() * stride);
+    product_.pack_b(block.batch, block.depth, columns, spare, kernels_.lanes);
+    kernels_.transpose({spare, DType::F32, kernels_.lanes, block.depth.size(), columns.size()}, rows, stride);
+    return {rows, DType::F32, stride, columns.size(), block.depth.size()};
+  }
+
+  void multiply_thin(const Rows& thin, const Rows& chunk, float* c, int64_t c_stride, bool accumulate) const {
+    std::array<float, kThinRows * kChunkRows> sums;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    kernels_.dot_rows(thin, chunk, sums.data(), kChunkRows);
+    for (int64_t row = 0; row < chunk.count; ++row, c += c_stride) {
+      for (int64_t k = 0; k < thin.count; ++k) c[k] = sums[k * kChunkRows + row] + (accumulate ? c[k] : 0);
+    }
+  }
+
   Rows first_chunk(const Block& block) const {
     return product_.a(block.batch)
         .block({block.rows.begin, std::min(block.rows.begin + kChunkRows, block.rows.end)}, block.depth);
@@ -91,16 +125,19 @@ class Worker {
     thread_local Scratch c_memory;
     const int64_t lanes = kernels_.lanes;
     const int64_t depth = block.depth.size();
-    const int64_t panels = ceil_div(block.vectors.size(), kernels_.panel_vectors);
+    const Span wide = without_thin(block.vectors);
+    const int64_t panels = ceil_div(wide.size(), kernels_.panel_vectors);
     float* packed = b_memory.reserve<float>(block.vectors.size() * lanes * depth);
     const auto panel_at = [&](Span vectors) {
       return packed + (vectors.begin - block.vectors.begin) * lanes * depth;
     };
     for (int64_t panel = 0; panel < panels; ++panel) {
-      const Span vectors = block.vectors.part(panel, panels);
+      const Span vectors = wide.part(panel, panels);
       product_.pack_b(block.batch, block.depth, columns_of(vectors), panel_at(vectors),
                       vectors.size() * lanes);
     }
+
+    const Rows thin = pack_thin(block, wide, panel_at({wide.end, block.vectors.end}));
 
     const bool is_whole = depth == product_.depth;
     // An odd number of vectors keeps the rows of C out of each other's cache sets.
@@ -123,7 +160,7 @@ class Worker {
       const Rows chunk = as_float_rows(a, rows, block.depth);
       float* c = sums + (is_whole ? 0 : (first - block.rows.begin) * c_stride);
       for (int64_t panel = 0; panel < panels; ++panel) {
-        const Span vectors = block.vectors.part(panel, panels);
+        const Span vectors = wide.part(panel, panels);
         kernels_.multiply({.a = static_cast<const float*>(chunk.data),
                            .a_row_stride = chunk.stride,
                            .a_depth_stride = 1,
@@ -137,6 +174,8 @@ class Worker {
                            .is_pairs = product_.is_pairs,
                            .prefetch = &ahead});
       }
+      if (thin.count > 0)
+        multiply_thin(thin, chunk, c + wide.size() * lanes, c_stride, block.depth.begin > 0);
       const Span columns = columns_of(block.vectors);
       if (block.depth.end == product_.depth)
         product_.finish({c, c_stride, block.batch, rows.begin, rows.end, columns.begin, columns.end});
@@ -176,7 +215,8 @@ void multiply_blocked(const Machine& machine, const BlockedProduct& product) {
   // Threads that share columns each pack them, and threads that share rows each read them.
   const auto cycles_per_depth = [&](int64_t row_parts) {
     const int64_t rows = round_up(ceil_div(product.rows, row_parts), kTileRows);
-    const int64_t own_vectors = ceil_div(vectors, threads / row_parts);
+    const int64_t own_vectors = ceil_div(
+        vectors - (thin_columns(machine.kernels, product) > 0 ? product.batches : 0), threads / row_parts);
     constexpr int64_t kPackCycles = 4;
     constexpr int64_t kRowsPerCycle = 12;
     return own_vectors * (rows / 2 + kPackCycles) + rows / kRowsPerCycle;

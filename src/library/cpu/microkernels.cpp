@@ -282,23 +282,114 @@ inline const WindowRun* load_window(const WindowRun* run, const float* image, in
                         });
 }
 
-[[gnu::flatten]] void weigh_windows(const Windows& windows, const float* weights, int64_t taps, float* c,
-                                    int64_t c_stride) {
-  const WindowRun* const end = windows.runs + windows.run_count;
-  for_channel_groups<4>(windows, [&, stride = windows.channel_stride](int64_t first, auto channels,
-                                                                      const auto& fill) {
-    const float* image = windows.image + first * stride;
-    float* target = c + first * c_stride;
-    for (const WindowRun* run = windows.runs; run != end; target += kLanes) {
-      Floats sums[channels] = {};
-      for (const float* weight = weights + first * taps; weight != weights + (first + 1) * taps; ++weight) {
-        Floats vectors[channels];
-        run = load_window(run, image, stride, fill, vectors);
-        unrolled<channels>([&](auto k) { sums[k] += vectors[k] * weight[k * taps]; });
-      }
-      unrolled<channels>([&](auto k) { store(target + k * c_stride, sums[k]); });
-    }
+template <int kVectors, class Fetch>
+inline void weigh_some(const WeighedWindows& windows, int64_t first, const Fetch& fetch) {
+  const float* sources[kVectors];
+  Floats sums[kVectors] = {};
+  unrolled<kVectors>([&](auto k) { sources[k] = windows.image + windows.sources[first + k]; });
+  for (int64_t tap = 0; tap < windows.taps; ++tap) {
+    const Floats weight = splat(windows.weights[tap]);
+    const int64_t offset = windows.offsets[tap];
+    unrolled<kVectors>([&](auto k) { sums[k] += weight * fetch(sources[k] + offset); });
+  }
+  unrolled<kVectors>([&](auto k) { store(windows.result + windows.targets[first + k], sums[k]); });
+}
+
+[[gnu::flatten]] void weigh_windows(const WeighedWindows& windows) {
+  const auto with_fetch = [&](const auto& fetch) {
+    constexpr int kTogether = 7;
+    int64_t first = 0;
+    for (; first + kTogether <= windows.vectors; first += kTogether)
+      weigh_some<kTogether>(windows, first, fetch);
+    with_constant<kTogether - 1>(windows.vectors - first,
+                                 [&](auto rest) { weigh_some<rest>(windows, first, fetch); });
+  };
+  if (windows.lane_stride == 1) return with_fetch([](const float* source) { return load(source); });
+  if (windows.lane_stride == 2) {
+    return with_fetch([](const float* source) {
+      return shuffle<[](int lane) { return 2 * lane; }>(load(source), load(source + kLanes));
+    });
+  }
+  with_fetch([stride = windows.lane_stride](const float* source) {
+    Floats gathered{};
+    for (int lane = 0; lane < kLanes; ++lane) gathered[lane] = source[lane * stride];
+    return gathered;
   });
+}
+
+/// Applies `line`, which takes kFrom vectors to kTo, down the columns of a square and then along its rows.
+template <int kFrom, int kTo, class Line, class Take>
+inline void transform_squares(const float* from, int64_t stride, int64_t length, const Line& line,
+                              const Take& take) {
+  for (int64_t at = 0; at < length; at += kLanes) {
+    Floats half[kFrom][kTo];
+    unrolled<kFrom>([&](auto column) {
+      line([&](int row) { return load(from + (row * kFrom + column) * stride + at); }, half[column]);
+    });
+    unrolled<kTo>([&](auto row) {
+      Floats whole[kTo];
+      line([&](int column) { return half[column][row]; }, whole);
+      take(at, row, whole);
+    });
+  }
+}
+
+inline auto into_planes(float* to, int64_t stride) {
+  return [=](int64_t at, int row, const Floats(&whole)[4]) {
+    unrolled<4>([&](auto column) { store(to + (row * 4 + column) * stride + at, whole[column]); });
+  };
+}
+
+[[gnu::flatten]] void transform_filters(const float* from, int64_t from_stride, int64_t length, float* to,
+                                        int64_t to_stride) {
+  const auto line = [](const auto& g, Floats(&out)[4]) {
+    out[0] = g(0);
+    out[1] = (g(0) + g(2) + g(1)) * 0.5F;
+    out[2] = (g(0) + g(2) - g(1)) * 0.5F;
+    out[3] = g(2);
+  };
+  transform_squares<3, 4>(from, from_stride, length, line, into_planes(to, to_stride));
+}
+
+[[gnu::flatten]] void transform_windows(const float* from, int64_t from_stride, int64_t length, float* to,
+                                        int64_t to_stride) {
+  const auto line = [](const auto& d, Floats(&out)[4]) {
+    out[0] = d(0) - d(2);
+    out[1] = d(1) + d(2);
+    out[2] = d(2) - d(1);
+    out[3] = d(1) - d(3);
+  };
+  transform_squares<4, 4>(from, from_stride, length, line, into_planes(to, to_stride));
+}
+
+[[gnu::flatten]] void transform_results(const float* from, int64_t from_stride, int64_t length, float* to,
+                                        int64_t to_stride) {
+  const auto line = [](const auto& m, Floats(&out)[2]) {
+    out[0] = m(0) + m(1) + m(2);
+    out[1] = m(1) - m(2) - m(3);
+  };
+  transform_squares<4, 2>(from, from_stride, length, line, [&](int64_t at, int row, const Floats(&pair)[2]) {
+    float* place = to + row * to_stride + 2 * at;
+    store(place, interleaved<0>(pair[0], pair[1]));
+    store(place + kLanes, interleaved<1>(pair[0], pair[1]));
+  });
+}
+
+float largest_magnitude(const Rows& rows) {
+  Ints most{};
+  const auto add = [&](Floats vector) {
+    const Ints bits = reinterpret_cast<Ints>(vector) & INT32_MAX;
+    most = bits > most ? bits : most;
+  };
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const float* data = static_cast<const float*>(rows.data) + row * rows.stride;
+    int64_t k = 0;
+    for (; k + kLanes <= rows.length; k += kLanes) add(load(data + k));
+    if (k < rows.length) add(load_first(data + k, rows.length - k));
+  }
+  int32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = most[lane] > largest ? most[lane] : largest;
+  return __builtin_bit_cast(float, largest);
 }
 
 void interleave(const Rows& source, float* target, int64_t target_stride) {
@@ -369,8 +460,20 @@ void normalize(float* result, int64_t features, int64_t vectors, const float* to
 
 }  // namespace
 
-const Microkernels FIRESTEEL_MICROKERNELS{
-    kLanes,         kPanelVectors, multiply,     dot_rows,      mix_rows,     copy,     transpose_rows,
-    transpose_bits, interleave,    pack_windows, weigh_windows, softmax_step, normalize};
+const Microkernels FIRESTEEL_MICROKERNELS{kLanes,
+                                          kPanelVectors,
+                                          multiply,
+                                          dot_rows,
+                                          mix_rows,
+                                          copy,
+                                          transpose_rows,
+                                          transpose_bits,
+                                          interleave,
+                                          pack_windows,
+                                          weigh_windows,
+                                          {transform_filters, transform_windows, transform_results},
+                                          largest_magnitude,
+                                          softmax_step,
+                                          normalize};
 
 }  // namespace firesteel::cpu

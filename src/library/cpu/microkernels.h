@@ -69,6 +69,29 @@ struct Windows {
   int64_t run_count;
 };
 
+/// result[targets[v]] = the sum over taps of weights[tap] * image[sources[v] + offsets[tap]], by vectors.
+struct WeighedWindows {
+  const float* image;
+  int64_t lane_stride;
+  const int64_t* sources;
+  const int64_t* targets;  // ascending, so that a vector may overwrite the unused lanes of the one before
+  int64_t vectors;
+  const int64_t* offsets;
+  const float* weights;
+  int64_t taps;
+  float* result;
+};
+
+/// The transforms of Winograd's F(2x2, 3x3), between planes that lie a stride apart.
+struct Winograd {
+  /// From 9 planes to 16.
+  void (*filters)(const float* from, int64_t from_stride, int64_t length, float* to, int64_t to_stride);
+  /// From 16 planes to 16.
+  void (*windows)(const float* from, int64_t from_stride, int64_t length, float* to, int64_t to_stride);
+  /// From 16 planes to 2 that are twice as long: the upper and the lower rows of the results.
+  void (*results)(const float* from, int64_t from_stride, int64_t length, float* to, int64_t to_stride);
+};
+
 /// One block of keys in a streaming softmax. Queries run along the lanes.
 struct SoftmaxStep {
   float* scores;      // [keys, vectors * lanes]; become weights
@@ -101,9 +124,10 @@ struct Microkernels {
   /// Interleaves pairs of bfloat16 rows, so that each 32-bit word holds two steps of depth.
   void (*interleave)(const Rows& source, float* target, int64_t target_stride);
   void (*pack_windows)(const Windows& windows, float* panel);
-  /// c[channel, vector] = the sum of `taps` successive vectors, each times its own weight.
-  void (*weigh_windows)(const Windows& windows, const float* weights, int64_t taps, float* c,
-                        int64_t c_stride);
+  void (*weigh_windows)(const WeighedWindows& windows);
+  Winograd winograd;
+  /// Of float32 rows. It is a NaN if there is one.
+  float (*largest_magnitude)(const Rows& rows);
   void (*softmax_step)(const SoftmaxStep& step);
   /// Divides each lane of `result` by its total. A total of zero gives zeros.
   void (*normalize)(float* result, int64_t features, int64_t vectors, const float* total);

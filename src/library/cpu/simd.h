@@ -81,6 +81,12 @@ inline Floats shuffle(Floats a, Floats b) {
   }(std::make_integer_sequence<int, kLanes>());
 }
 
+/// The first or the second half of a[0], b[0], a[1], b[1] and so on.
+template <int kHalf>
+inline Floats interleaved(Floats a, Floats b) {
+  return shuffle<[](int lane) { return (lane + kHalf * kLanes) / 2 + lane % 2 * kLanes; }>(a, b);
+}
+
 /// Replaces the lanes of `into` whose bits are set. Memory under the others is not touched.
 inline Floats load_lanes(Floats into, const float* source, uint32_t lanes) {
 #if defined(__AVX512F__)
@@ -172,10 +178,8 @@ inline float sum_lanes(Floats vector) {
   unrolled<__builtin_ctz(kLanes)>([&](auto) __attribute__((always_inline)) {
     Floats next[kLanes];
     unrolled<kLanes / 2>([&](auto row) {
-      next[2 * row] =
-          shuffle<[](int lane) { return lane / 2 + lane % 2 * kLanes; }>(rows[row], rows[row + kLanes / 2]);
-      next[2 * row + 1] = shuffle<[](int lane) { return (lane + kLanes) / 2 + lane % 2 * kLanes; }>(
-          rows[row], rows[row + kLanes / 2]);
+      next[2 * row] = interleaved<0>(rows[row], rows[row + kLanes / 2]);
+      next[2 * row + 1] = interleaved<1>(rows[row], rows[row + kLanes / 2]);
     });
     unrolled<kLanes>([&](auto row) { rows[row] = next[row]; });
   });

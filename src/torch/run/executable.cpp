@@ -38,13 +38,14 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
       prepared.bodies.push_back(std::make_shared<Executable>(*body, settings));
   }
   for (const auto& [device, used] : kernel_uses()) {
-    std::vector<NamedKernel> kernels;
-    for (const int kernel : used) kernels.push_back(named(program_.kernels[kernel]));
     const c10::DeviceGuard on_device(device);
-    const Target target = kernels[0].kernel->target;
-    const auto loaded = compile_kernels(*generator_for(device, target), kernels,
-                                        ceil_div(compile_threads(target), settings.programs_at_once),
-                                        settings.store.get(), *settings.progress);
+    const Target target = program_.kernels[used[0]].target;
+    const std::unique_ptr<Generator> generator = generator_for(device, target);
+    std::vector<NamedKernel> kernels;
+    for (const int kernel : used) kernels.push_back(generator->named(program_.kernels[kernel]));
+    const auto loaded =
+        compile_kernels(*generator, kernels, ceil_div(compile_threads(target), settings.programs_at_once),
+                        settings.store.get(), *settings.progress);
     kernels_.resize(std::max<size_t>(kernels_.size(), device.index() + 2));
     auto& table = kernels_[device.index() + 1];
     table.resize(program_.kernels.size());
@@ -81,7 +82,8 @@ std::vector<std::string> Executable::listings() const {
   std::vector<std::string> texts;
   for (const auto& [device, used] : kernel_uses()) {
     const std::unique_ptr<Generator> generator = generator_for(device, program_.kernels[used[0]].target);
-    for (const int kernel : used) texts.push_back(generator->listing(named(program_.kernels[kernel])));
+    for (const int kernel : used)
+      texts.push_back(generator->listing(generator->named(program_.kernels[kernel])));
   }
   return texts;
 }
