@@ -77,7 +77,7 @@ def test_a_product_can_be_stored_transposed(check):
         ((1, 6, 17, 35), (12, 1, 5, 5), {"groups": 6, "stride": 2, "padding": 2}),
         ((2, 9, 100), (14, 9, 5), {"stride": 3, "padding": 2}),
         ((1, 4, 5, 9, 10), (7, 4, 3, 3, 3), {"padding": 1, "stride": (1, 2, 1)}),
-        ((3, 37, 7, 9), (53, 37, 3, 3), {"padding": 1}),
+        ((7, 37, 7, 9), (53, 37, 3, 3), {"padding": 1}),
         ((1, 32, 15, 70), (33, 32, 3, 3), {"padding": (0, 2)}),
         ((1, 1700, 7, 7), (50, 1700, 1, 1), {}),
         ((2, 5, 301, 130), (5, 1, 3, 5), {"groups": 5, "stride": 2, "padding": (4, 17), "dilation": (2, 3)}),
@@ -95,7 +95,7 @@ def test_convolution(check, shape, weight, settings, channels_last):
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan"), 2e38])
 def test_extreme_values_in_a_three_by_three_convolution(value):
-    x, weight = torch.zeros(1, 32, 14, 14), torch.rand(32, 32, 3, 3) / 4 + 0.1
+    x, weight = torch.zeros(2, 32, 14, 14), torch.rand(32, 32, 3, 3) / 4 + 0.1
     x[0, 3, 5, 6:8] = value
     Checked(lambda x, w: F.conv2d(x, w, padding=1), "cpu")(x, weight)
 

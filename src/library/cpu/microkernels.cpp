@@ -232,7 +232,7 @@ inline void for_channel_groups(const Windows& windows, const Body& body) {
     int64_t channel = 0;
     for (; channel + kTogether <= windows.channels; channel += kTogether)
       body(channel, std::integral_constant<int, kTogether>(), fill);
-    for (; channel < windows.channels; ++channel) body(channel, std::integral_constant<int, 1>(), fill);
+    with_constant<kTogether - 1>(windows.channels - channel, [&](auto rest) { body(channel, rest, fill); });
   };
   if (windows.lane_stride == 1)
     return with_fill(

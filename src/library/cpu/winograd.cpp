@@ -184,7 +184,7 @@ bool try_winograd(const Machine& machine, const Strided& input, const Strided& w
                   const ConvolutionGeometry& geometry, Epilogue epilogue) {
   // With fewer channels or results the transforms cost what they save. More filters take too much memory.
   constexpr int64_t kFewestChannels = 32;
-  constexpr int64_t kFewestResults = 128;
+  constexpr int64_t kFewestResults = 384;
   constexpr int64_t kMostFilters = int64_t{1} << 19;
   constexpr Point kOnes{1, 1, 1};
   if (window_of(weight) != Point{1, 3, 3} || geometry.stride != kOnes || geometry.dilation != kOnes ||
