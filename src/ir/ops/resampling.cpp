@@ -98,7 +98,8 @@ Tensor interpolate(Call& call, int count, bool cubic) {
 }  // namespace
 
 void define_resampling(OpTable& table) {
-  table.define_library({"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"});
+  table.define_library({"_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa",
+                        "_upsample_bilinear2d_aa_backward", "_upsample_bicubic2d_aa_backward"});
   for (int count = 1;
        const char* linear : {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"}) {
     table.define(
