@@ -219,7 +219,7 @@ class GuardWriter:
         return self.class_places[type(value)]
 
     def add_presence(self, place: int, value: Any, name: str) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         is_module = getattr(kind, "__getattr__", None) is torch.nn.Module.__getattr__
         if (
             hasattr(value, name)
