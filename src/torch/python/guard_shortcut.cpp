@@ -134,6 +134,8 @@ class Shortcut::Builder {
     PyObject* operand = step.operand.ptr();
     PyTypeObject* type = Py_TYPE(input);
     PyObject** attributes = attributes_of(input);
+    const auto* type_slot = static_cast<const void*>(&input->ob_type);
+    const auto* dict_slot = static_cast<const void*>(attributes);
     const auto only_if = [](bool applies, Words words) {
       return applies ? std::optional(std::move(words)) : std::nullopt;
     };
@@ -147,21 +149,21 @@ class Shortcut::Builder {
       case Op::TypeIs:
         if (is_known && PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) && !PyModule_Check(input))
           return Words();
-        return Words{&input->ob_type};
+        return Words{type_slot};
       case Op::InstanceDict:
         if (attributes == nullptr || *attributes != result) return std::nullopt;
-        return Words{&input->ob_type, attributes};
+        return Words{type_slot, dict_slot};
       case Op::Attribute:
         if (attributes == nullptr || PyDict_GetItem(*attributes, operand) != result ||
             !leaves_to_instance(type, operand))
           return std::nullopt;
-        return Words{&input->ob_type, &type->tp_version_tag, attributes, version_of(*attributes)};
+        return Words{type_slot, &type->tp_version_tag, dict_slot, version_of(*attributes)};
       case Op::Item:
       case Op::Contains:
       case Op::Length:
       case Op::Keys:
         if (version_of(input) == nullptr || !is_immutable(operand)) return std::nullopt;
-        return is_known ? Words{version_of(input)} : Words{&input->ob_type, version_of(input)};
+        return is_known ? Words{version_of(input)} : Words{type_slot, version_of(input)};
       default: return std::nullopt;
     }
   }
