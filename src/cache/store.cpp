@@ -165,6 +165,9 @@ void Store::write(Key key, std::string payload) {
 }
 
 void Store::count_written(int64_t bytes) {
+  // Pruning resets the ledger, which would lose what another thread adds meanwhile.
+  static std::mutex accounting;
+  const std::scoped_lock lock(accounting);
   const int ledger =
       open((folder_ / kLedger).c_str(), O_WRONLY | O_APPEND | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0664);
   const std::string blocks(ceil_div(bytes, kBlock), '.');
