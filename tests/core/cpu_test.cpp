@@ -53,7 +53,7 @@ TEST_P(OnEachIsa, AKernelIsCompiledOnceWhileItLives) {
   compile();
   const auto kept = compile();
   EXPECT_EQ(progress.kernels_compiled, 2);
-  EXPECT_EQ(compile(), kept);
+  EXPECT_EQ(compile()[0]->code, kept[0]->code);
   EXPECT_EQ(progress.kernels_compiled, 2);
 }
 
