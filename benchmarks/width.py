@@ -96,7 +96,9 @@ CASES: dict[str, tuple[Any, ...]] = {
 def milliseconds(function: Callable[..., Tensor], args: list[Tensor]) -> float:
     times: list[float] = []
     seed = torch.ones_like(function(*args))
-    while len(times) < 6 or sum(times) < 0.1:
+    # The first touch of a page can be slow in a virtual machine, so the first half is left out.
+    deadline = time.perf_counter() + 0.25
+    while len(times) < 16 or time.perf_counter() < deadline:
         began = time.perf_counter()
         result = function(*args)
         if result.requires_grad:
@@ -106,7 +108,7 @@ def milliseconds(function: Callable[..., Tensor], args: list[Tensor]) -> float:
         if result.is_cuda:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
-    return statistics.median(times[2:]) * 1e3
+    return statistics.median(times[len(times) // 2 :]) * 1e3
 
 
 def main() -> None:

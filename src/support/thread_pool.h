@@ -23,4 +23,7 @@ class CallingThread final : public ThreadPool {
   }
 };
 
+/// Each of `threads` threads does its own stretch of the tasks in order, and then helps with the others'.
+void share_tasks(const ThreadPool& pool, int64_t threads, int64_t tasks, FunctionRef<void(int64_t)> task);
+
 }  // namespace firesteel

@@ -86,6 +86,7 @@ TEST_P(OnEachIsa, AProductDeliversEachElementOnce) {
     std::vector<float> delivered(rows * columns);
     matmul({microkernels_for(GetParam()), thread}, {a.data(), DType::F32, {1, rows, depth}, {0, depth, 1}},
            {b.data(), DType::F32, {1, depth, columns}, {0, 1, depth}}, [&](const Tile& tile) {
+             if (tile.ahead != nullptr) return;
              for (int64_t row = tile.row_begin; row < tile.row_end; ++row) {
                for (int64_t column = tile.column_begin; column < tile.column_end; ++column) {
                  delivered[row * columns + column] +=

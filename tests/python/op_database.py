@@ -105,6 +105,21 @@ def arguments_of(sample):
     return (sample.input, *sample.args), sample.kwargs
 
 
+def with_channels_last(arguments):
+    """None if there is no image among them."""
+
+    def is_image(x):
+        return isinstance(x, torch.Tensor) and x.layout == torch.strided and x.dim() in (3, 4, 5)
+
+    def moved(x):
+        return x.detach().movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_(x.requires_grad)
+
+    leaves, structure = tree_flatten(arguments)
+    if not any(is_image(x) and x.dim() > 3 for x in leaves):
+        return None
+    return tree_unflatten([moved(x) if is_image(x) else x for x in leaves], structure)
+
+
 def check_op(op, device, dtype, count, gradients=False):
     if op.name.startswith(UNCOMPARABLE) or dtype not in op.supported_dtypes(device):
         return Counter(), []
@@ -114,7 +129,9 @@ def check_op(op, device, dtype, count, gradients=False):
     gradients = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     samples = some_of(op.sample_inputs(device, dtype, requires_grad=gradients), count)
     samples[2::3] = [sample.noncontiguous() for sample in samples[2::3]]
-    return check_calls(f"{op.full_name} {dtype}", [(op, arguments_of(x)) for x in samples], gradients)
+    calls = [(op, arguments_of(x)) for x in samples]
+    calls += [(op, moved) for _, arguments in calls if (moved := with_channels_last(arguments))]
+    return check_calls(f"{op.full_name} {dtype}", calls, gradients)
 
 
 def check_errors(op, device, count):

@@ -83,6 +83,13 @@ def test_a_product_can_be_stored_transposed(check):
         ((2, 5, 301, 130), (5, 1, 3, 5), {"groups": 5, "stride": 2, "padding": (4, 17), "dilation": (2, 3)}),
         ((2, 5, 5000), (5, 1, 4), {"groups": 5, "stride": 3, "padding": 3}),
         ((1, 3, 5, 9, 16), (3, 1, 3, 2, 3), {"groups": 3, "padding": (1, 0, 0), "stride": (2, 1, 1)}),
+        ((1, 70, 7, 7), (200, 70, 3, 3), {"padding": 1}),
+        ((3, 72, 13, 10), (96, 24, 3, 3), {"groups": 3, "padding": (2, 1)}),
+        ((1, 24, 3, 301), (24, 24, 3, 3), {"padding": (1, 5)}),
+        ((1, 700, 30, 30), (400, 700, 3, 3), {}),
+        ((2, 7, 23, 50), (7, 1, 5, 3), {"groups": 7, "stride": 2, "padding": (2, 0)}),
+        ((2, 7, 23, 50), (7, 1, 7, 7), {"groups": 7, "stride": (1, 3), "padding": 8}),
+        ((2, 5, 35, 23), (9, 5, 4, 3), {"stride": (4, 3)}),
     ],
 )
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -94,19 +101,31 @@ def test_convolution(check, shape, weight, settings, channels_last):
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan"), 2e38])
-def test_extreme_values_in_a_three_by_three_convolution(value):
-    x, weight = torch.zeros(2, 32, 14, 14), torch.rand(32, 32, 3, 3) / 4 + 0.1
-    x[0, 3, 5, 6:8] = value
-    Checked(lambda x, w: F.conv2d(x, w, padding=1), "cpu")(x, weight)
+@pytest.mark.parametrize("groups", [1, 2])
+def test_extreme_values_in_a_three_by_three_convolution(value, groups):
+    x, weight = torch.randn(2, 32 * groups, 15, 23), torch.rand(64, 32, 3, 3) / 4 + 0.1
+    x[0, 3, 5, 6:8] = x[1, -1, 14, 22] = value
+    Checked(lambda x, w: F.conv2d(x, w, padding=1, groups=groups), "cpu")(x, weight)
 
 
-def test_transposed_convolution_is_a_library_call(check):
+TRANSPOSED = [
+    ((2, 24, 15, 19), (24, 40, 3, 3), {"padding": 1}, True),
+    ((2, 12, 9, 7), (12, 5, 2, 3), {"padding": (3, 0), "dilation": (2, 1), "groups": 3}, True),
+    ((2, 6, 31), (6, 1, 5), {"stride": 2, "padding": 2, "output_padding": 1, "groups": 6}, True),
+    ((2, 6, 5, 8), (6, 7, 1, 1), {"padding": 1}, True),
+    ((2, 4, 5, 6), (4, 3, 3, 3), {"stride": 2, "output_padding": 1}, False),
+]
+
+
+@pytest.mark.parametrize(("shape", "weight", "settings", "is_ours"), TRANSPOSED)
+def test_transposed_convolution(check, generates_cuda, shape, weight, settings, is_ours):
+    convolve = getattr(F, f"conv_transpose{len(shape) - 2}d")
+    bias = torch.randn(weight[1] * settings.get("groups", 1))
     run = check(
-        lambda x, w: F.conv_transpose2d(x, w, stride=2, output_padding=1),
-        torch.randn(2, 4, 5, 6),
-        torch.randn(4, 3, 3, 3),
+        lambda x, w, b: convolve(x, w, b, **settings), torch.randn(shape), torch.randn(weight) / 9, bias
     )
-    assert [step.name for step in run.steps("library")] == ["aten::convolution"]
+    expected = [] if is_ours and not generates_cuda else ["aten::convolution"]
+    assert [step.name for step in run.steps("library")] == expected
 
 
 def test_batch_norm_and_residual_fuse_into_the_convolution():

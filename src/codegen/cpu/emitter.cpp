@@ -214,39 +214,47 @@ class Emitter {
       return std::pair(begin, counts[k] == 1 ? extent : least(plus(begin, size), extent));
     };
     const auto chunk = bounds(rows.size() - 1, plan_.chunk);
-    const auto square = plan_.transposes ? bounds(rows.size() - 2, plan_.row_lanes.count) : chunk;
-    index_loop(rows.back(), plan_.row_lanes, chunk.first, chunk.second, divides(plan_.row_lanes),
-               [&] { plan_.transposes ? emit_square(square.first, square.second) : emit_stages(); });
+    const auto along_chunk = [&](Body body) {
+      index_loop(rows.back(), plan_.row_lanes, chunk.first, chunk.second, divides(plan_.row_lanes), body);
+    };
+    if (plan_.folds_outside)
+      return nest(plan_.stages[0].folded, {}, 0,
+                  [&] { along_chunk([&] { emit_update(kernel_.stages[0]); }); });
+    if (plan_.strip == 0) return along_chunk([&] { emit_stages(); });
+    const auto strip = bounds(rows.size() - 2, plan_.strip);
+    transpose_strips(strip, chunk);
+    loop(strip.first, strip.second, 1, [&](Value* row) {
+      at_.bind(rows[rows.size() - 2], row);
+      Value* start = ir_.CreateSub(ir_.CreateMul(ir_.CreateSub(row, strip.first), ir_.getInt64(plan_.chunk)),
+                                   chunk.first);
+      along_chunk([&] {
+        strip_offset_ = ir_.CreateAdd(start, at_.scalar(rows.back()));
+        emit_stages();
+      });
+    });
   }
 
-  /// Copies what is contiguous across the lanes into transposed squares, then walks their rows.
-  void emit_square(Value* begin, Value* end) {
-    const Expr& along = plan_.row_lanes.loop;
-    const Expr& across = plan_.rows[plan_.rows.size() - 2];
-    Value* side = ir_.getInt64(at_.lanes());
+  /// Copies what is contiguous across the lanes, so that it is contiguous along them.
+  void transpose_strips(std::pair<Value*, Value*> across, std::pair<Value*, Value*> along) {
     llvm::Type* word = ir_.getInt64Ty();
     const llvm::FunctionCallee transpose = function_->getParent()->getOrInsertFunction(
         kTransposeSymbol, ir_.getVoidTy(), ir_.getPtrTy(), word, word, word, word, ir_.getPtrTy(), word);
-    at_.bind(across, begin);
-    squares_.clear();
+    at_.bind(plan_.rows[plan_.rows.size() - 2], across.first);
+    at_.bind(plan_.rows.back(), along.first);
     for (const Stage& stage : kernel_.stages) {
       for (const Instruction& load : stage.body) {
-        if (!is_transposed(load, along, across) || kernel_.buffers[load.target].role != Role::Read) continue;
-        llvm::AllocaInst* square =
-            stack_slot(llvm::ArrayType::get(math_.memory_type(load.dtype, at_.lanes()), at_.lanes()));
+        if (!plan_.transposes(kernel_, load)) continue;
+        llvm::AllocaInst* strip =
+            stack_slot(llvm::ArrayType::get(math_.memory_type(load.dtype), plan_.strip * plan_.chunk));
+        strip->setAlignment(llvm::Align(kCacheLine));
         ir_.CreateCall(transpose,
                        {at_.element_address(bases_[load.target], load.dtype, at_.scalar(load.expr)),
-                        at_.scalar(load.expr.slope(along).value_or(0)),
-                        least(at_.scalar(extent_of(along) - along), side), ir_.CreateSub(end, begin),
-                        ir_.getInt64(byte_size(load.dtype)), square, side});
-        squares_[&load] = square;
+                        at_.scalar(load.expr.slope(plan_.rows.back()).value_or(0)),
+                        ir_.CreateSub(along.second, along.first), ir_.CreateSub(across.second, across.first),
+                        ir_.getInt64(byte_size(load.dtype)), strip, ir_.getInt64(plan_.chunk)});
+        strips_[&load] = strip;
       }
     }
-    loop(begin, end, 1, [&](Value* row) {
-      at_.bind(across, row);
-      square_offset_ = ir_.CreateMul(ir_.CreateSub(row, begin), side);
-      emit_stages();
-    });
   }
 
   // Stages.
@@ -393,8 +401,8 @@ class Emitter {
         return instruction.dtype == DType::Bool ? ir_.CreateIsNotNeg(at_.index(instruction.expr))
                                                 : as_int64(at_.index(instruction.expr));
       case Instruction::Kind::Load:
-        if (const auto square = squares_.find(&instruction); square != squares_.end()) {
-          return at_.load_adjacent(at_.element_address(square->second, instruction.dtype, square_offset_),
+        if (const auto strip = strips_.find(&instruction); strip != strips_.end()) {
+          return at_.load_adjacent(at_.element_address(strip->second, instruction.dtype, strip_offset_),
                                    instruction.dtype);
         }
         return read(instruction.target, instruction.expr, mask);
@@ -428,8 +436,8 @@ class Emitter {
   llvm::AllocaInst* failure_ = nullptr;
   bool has_checks_ = false;
   Value* tile_element_ = nullptr;
-  std::unordered_map<const Instruction*, Value*> squares_;
-  Value* square_offset_ = nullptr;
+  std::unordered_map<const Instruction*, Value*> strips_;
+  Value* strip_offset_ = nullptr;
 };
 
 }  // namespace

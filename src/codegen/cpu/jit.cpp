@@ -74,6 +74,29 @@ std::string generate(std::span<const NamedKernel> kernels, Isa isa, llvm::CodeGe
   return std::string(output);
 }
 
+std::vector<Stream> streams_of(const Kernel& epilogue) {
+  std::vector<Stream> streams;
+  const auto add = [&](int buffer, const Expr& offset) {
+    const Expr batch = offset.slope(epilogue.rows[0]).value_or(0);
+    const Expr row = offset.slope(epilogue.rows[1]).value_or(0);
+    const Expr rest = offset - dot(Sizes{batch, row, 1}, epilogue.rows);
+    const auto is_fixed = [](const Expr& expr) {
+      return !expr.uses(AtomKind::Index) && !expr.uses(AtomKind::Data);
+    };
+    if (row != 0 && std::ranges::all_of(Sizes{batch, row, rest}, is_fixed) &&
+        std::ranges::count(streams, buffer, &Stream::buffer) == 0)
+      streams.push_back({buffer, epilogue.buffers[buffer].dtype,
+                         epilogue.buffers[buffer].role == KernelBuffer::Role::Written, rest, batch, row});
+  };
+  for (const Stage& stage : epilogue.stages) {
+    add(stage.buffer, stage.offset);
+    for (const Instruction& load : stage.body) {
+      if (load.kind == Instruction::Kind::Load && load.mask == kNone) add(load.target, load.expr);
+    }
+  }
+  return streams;
+}
+
 /// Finds the functions that kernels call, in this library and those that it links.
 class HostSymbols final : public orc::DefinitionGenerator {
  public:
@@ -158,6 +181,7 @@ std::shared_ptr<const LoadedKernel> Jit::bind(const NamedKernel& named, std::sha
   compiled->scratch_bytes = scratch_layout(kernel, plan).back();
   if (kernel.is_epilogue) {
     compiled->epilogue = address.toPtr<EpilogueFunction>();
+    compiled->streams = streams_of(kernel);
   } else {
     compiled->rows = address.toPtr<RowsFunction>();
   }

@@ -18,12 +18,23 @@ using RowsFunction = void (*)(FIRESTEEL_KERNEL_PARAMETERS, void* scratch, int64_
 using EpilogueFunction = void (*)(FIRESTEEL_KERNEL_PARAMETERS, const Tile* tile);
 #undef FIRESTEEL_KERNEL_PARAMETERS
 
+/// Memory that an epilogue reads or writes along with its tile. Columns are adjacent.
+struct Stream {
+  int buffer;
+  DType dtype;
+  bool is_written;
+  Expr offset;
+  Expr batch_stride;
+  Expr row_stride;
+};
+
 struct CompiledKernel : LoadedKernel {
   RowsFunction rows = nullptr;
   EpilogueFunction epilogue = nullptr;
   Expr units;
   Expr cycles;
   Expr scratch_bytes;  // for each thread
+  std::vector<Stream> streams;
 };
 
 class Jit final : public Generator {

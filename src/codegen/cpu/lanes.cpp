@@ -185,6 +185,24 @@ Value* LaneEmitter::spaced_mask(Value* mask, int stride) {
                    arithmetic_.spread(ir_.getFalse(), lanes()));
 }
 
+Value* LaneEmitter::either(Value* condition, FunctionRef<Value*()> if_so, FunctionRef<Value*()> if_not) {
+  llvm::Function* function = ir_.GetInsertBlock()->getParent();
+  const auto new_block = [&] { return llvm::BasicBlock::Create(function->getContext(), "", function); };
+  const std::array starts{new_block(), new_block()};
+  llvm::BasicBlock* after = new_block();
+  ir_.CreateCondBr(condition, starts[0], starts[1]);
+  llvm::PHINode* result = nullptr;
+  for (llvm::BasicBlock* start : starts) {
+    ir_.SetInsertPoint(start);
+    Value* value = start == starts[0] ? if_so() : if_not();
+    if (result == nullptr) result = llvm::PHINode::Create(value->getType(), 2, "", after);
+    result->addIncoming(value, ir_.GetInsertBlock());
+    ir_.CreateBr(after);
+  }
+  ir_.SetInsertPoint(after);
+  return result;
+}
+
 /// Padding and resampling take elements that lie near each other. Two loads and a permutation get
 /// those several times faster than a gather.
 Value* LaneEmitter::gather(Value* base, DType dtype, Value* offsets, Value* mask, bool may_be_near) {
@@ -206,41 +224,31 @@ Value* LaneEmitter::gather(Value* base, DType dtype, Value* offsets, Value* mask
   Value* picks = ir_.CreateSelect(mask, ir_.CreateSub(offsets, arithmetic_.spread(first, kLanes)),
                                   llvm::Constant::getNullValue(integers));
   Value* last = ir_.CreateIntMaxReduce(picks, false);
-  llvm::Function* function = ir_.GetInsertBlock()->getParent();
-  const auto new_block = [&] { return llvm::BasicBlock::Create(function->getContext(), "", function); };
-  llvm::BasicBlock* near = new_block();
-  llvm::BasicBlock* far = new_block();
-  llvm::BasicBlock* after = new_block();
-  ir_.CreateCondBr(
-      ir_.CreateAnd(ir_.CreateOrReduce(mask),
-                    ir_.CreateICmpULT(last, ConstantInt::get(last->getType(), uint64_t{2} * kLanes))),
-      near, far);
-
-  ir_.SetInsertPoint(near);
-  llvm::Type* word = ir_.getIntNTy(8 * bytes);
-  llvm::Type* words = integers->getWithNewType(word);
-  Value* wanted = ir_.CreateICmpULE(lane_numbers(word, 2 * kLanes),
-                                    arithmetic_.spread(ir_.CreateTrunc(last, word), 2 * kLanes));
-  Value* run = read(element_address(base, dtype, first), dtype, 2 * kLanes, wanted);
-  llvm::Type* halves = bytes == 4 ? words->getWithNewType(ir_.getFloatTy()) : words;
-  const auto half = [&](int begin) {
-    return ir_.CreateBitCast(arithmetic_.slice(run, begin, kLanes), halves);
+  const auto permuted = [&] {
+    llvm::Type* word = ir_.getIntNTy(8 * bytes);
+    llvm::Type* words = integers->getWithNewType(word);
+    Value* wanted = ir_.CreateICmpULE(lane_numbers(word, 2 * kLanes),
+                                      arithmetic_.spread(ir_.CreateTrunc(last, word), 2 * kLanes));
+    Value* run = read(element_address(base, dtype, first), dtype, 2 * kLanes, wanted);
+    llvm::Type* halves = bytes == 4 ? words->getWithNewType(ir_.getFloatTy()) : words;
+    const auto half = [&](int begin) {
+      return ir_.CreateBitCast(arithmetic_.slice(run, begin, kLanes), halves);
+    };
+    return ir_.CreateBitCast(ir_.CreateIntrinsic(bytes == 4 ? llvm::Intrinsic::x86_avx512_vpermi2var_ps_512
+                                                            : llvm::Intrinsic::x86_avx512_vpermi2var_hi_256,
+                                                 {half(0), ir_.CreateTrunc(picks, words), half(kLanes)}),
+                             type);
   };
-  Value* permuted =
-      ir_.CreateBitCast(ir_.CreateIntrinsic(bytes == 4 ? llvm::Intrinsic::x86_avx512_vpermi2var_ps_512
-                                                       : llvm::Intrinsic::x86_avx512_vpermi2var_hi_256,
-                                            {half(0), ir_.CreateTrunc(picks, words), half(kLanes)}),
-                        type);
-  ir_.CreateBr(after);
+  Value* are_near = ir_.CreateICmpULT(last, ConstantInt::get(last->getType(), uint64_t{2} * kLanes));
+  return either(ir_.CreateAnd(ir_.CreateOrReduce(mask), are_near), permuted, one_by_one);
+}
 
-  ir_.SetInsertPoint(far);
-  Value* gathered = one_by_one();
-  ir_.CreateBr(after);
-  ir_.SetInsertPoint(after);
-  llvm::PHINode* result = ir_.CreatePHI(type, 2);
-  result->addIncoming(permuted, near);
-  result->addIncoming(gathered, far);
-  return result;
+/// As in a reflection or a roll, away from the ends.
+bool LaneEmitter::is_mostly_adjacent(const Expr& offset) const {
+  if (offset.uses(AtomKind::Data)) return false;
+  const int64_t middle = extent_of(lanes_.loop).hint() / 2;
+  const auto at = [&](int64_t step) { return offset.with(lanes_.loop, middle + step); };
+  return middle >= lanes() && (at(lanes() - 1) - at(0)).hint() == lanes() - 1;
 }
 
 Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* mask, bool is_constant) {
@@ -263,8 +271,15 @@ Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* ma
     // A step that is the same from lane to lane is known to be long by now.
     const std::optional<Expr> slope = offset.slope(lanes_.loop);
     const bool may_be_near = !slope || varies(offset - *slope * lanes_.loop);
-    bits = gather(base, dtype, index(offset), arithmetic_.spread(mask ? mask : ir_.getTrue(), lanes()),
-                  may_be_near);
+    Value* offsets = index(offset);
+    mask = arithmetic_.spread(mask ? mask : ir_.getTrue(), lanes());
+    const auto apart = [&] { return gather(base, dtype, offsets, mask, may_be_near); };
+    if (!is_mostly_adjacent(offset)) return from_memory(apart(), dtype);
+    Value* first = ir_.CreateExtractElement(offsets, uint64_t{0});
+    Value* adjacent =
+        ir_.CreateAdd(arithmetic_.spread(first, lanes()), lane_numbers(first->getType(), lanes()));
+    bits = either(ir_.CreateOrReduce(ir_.CreateAnd(mask, ir_.CreateICmpNE(offsets, adjacent))), apart,
+                  [&] { return read(element_address(base, dtype, first), dtype, lanes(), mask); });
   }
   return from_memory(bits, dtype);
 }

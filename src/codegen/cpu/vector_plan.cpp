@@ -10,6 +10,10 @@ namespace {
 
 using Kind = Instruction::Kind;
 
+// The transposed strips of a kernel together fill most of the L1 cache.
+constexpr int64_t kStripRows = 32;
+constexpr int64_t kStripLength = 256;
+
 double steps(const Expr& loop) { return static_cast<double>(extent_of(loop).hint()); }
 double steps(const Sizes& loops) { return static_cast<double>(trip_count(loops).hint()); }
 
@@ -28,6 +32,16 @@ std::vector<bool> find_varying(const Kernel& kernel, const Stage& stage, const E
                      std::ranges::any_of(instruction.operands, [&](int operand) { return varies[operand]; }));
   }
   return varies;
+}
+
+/// Whether the load is contiguous along `across` and far apart along `along`.
+bool is_transposed(const Kernel& kernel, const Instruction& load, const Expr& along, const Expr& across) {
+  if (load.kind != Kind::Load || load.mask != kNone || byte_size(load.dtype) > 4 ||
+      load.expr.uses(AtomKind::Data) || kernel.buffers[load.target].role != KernelBuffer::Role::Read)
+    return false;
+  const std::optional<Expr> stride = load.expr.slope(along);
+  return load.expr.slope(across) == 1 && stride && !stride->uses(AtomKind::Index) &&
+         stride->hint() > kMaxShuffledStride;
 }
 
 class Planner {
@@ -61,6 +75,7 @@ class Planner {
     } else {
       vectorize_across(plan, along, across);
     }
+    plan.folds_outside = suits_folding_outside(plan);
     plan.chunk = chunk_for(plan);
     return plan;
   }
@@ -82,8 +97,8 @@ class Planner {
 
   static int registers_for(const Stage& stage, int most) {
     constexpr int64_t kLightBody = 12;
-    return stage.form != Stage::Form::Map && stage.body_cost() <= kLightBody &&
-                   !finds_position(stage.combiner)
+    return stage.form != Stage::Form::Map && stage.form != Stage::Form::Scatter &&
+                   stage.body_cost() <= kLightBody && !finds_position(stage.combiner)
                ? most
                : 1;
   }
@@ -96,7 +111,7 @@ class Planner {
   }
 
   void vectorize_across(VectorPlan& plan, const Expr& along, const Expr& across) const {
-    plan.transposes = !across.is_constant();
+    plan.strip = across.is_constant() ? 0 : kStripRows;
     move_last(plan.rows, across);
     move_last(plan.rows, along);
     constexpr double kLongColumn = 32;
@@ -104,12 +119,36 @@ class Planner {
     for (const Stage& stage : kernel_.stages) {
       if (steps(stage.folded) >= kLongColumn) registers = std::max(registers, registers_for(stage, 4));
     }
-    plan.row_lanes = {along, plan.transposes ? 2 * native_ : lanes_for(along, registers)};
+    plan.row_lanes = {along, lanes_for(along, registers)};
+  }
+
+  bool suits_folding_outside(const VectorPlan& plan) const {
+    const Stage& stage = kernel_.stages[0];
+    return stage.form == Stage::Form::Scatter && !stage.folded.empty() && stage.loops.empty() &&
+           plan.row_lanes.count > 1 && stage.offset.slope(plan.row_lanes.loop) == 1;
+  }
+
+  int64_t transposed_loads(const VectorPlan& plan) const {
+    int64_t count = 0;
+    for (const Stage& stage : kernel_.stages) {
+      for (const Instruction& load : stage.body) count += plan.transposes(kernel_, load) ? 1 : 0;
+    }
+    return count;
   }
 
   int64_t chunk_for(const VectorPlan& plan) const {
+    if (plan.folds_outside) {
+      // Threads would fight over the cache lines at the ends of shorter stretches.
+      constexpr int64_t kLeastStretch = 128;
+      const int64_t extent = std::max<int64_t>(extent_of(plan.row_lanes.loop).hint(), 1);
+      const auto parts = static_cast<int64_t>(
+          std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(extent / kLeastStretch, 1))));
+      return round_up(ceil_div(extent, parts), plan.row_lanes.count);
+    }
     constexpr double kUnitElements = 2048;
-    double per_step = plan.transposes ? plan.row_lanes.count : 0;
+    if (plan.strip > 0)
+      return std::max<int64_t>(kStripLength / transposed_loads(plan) / native_, 1) * native_;
+    double per_step = 0;
     for (const Stage& stage : kernel_.stages) per_step += steps(stage.loops) * steps(stage.folded);
     return round_up(static_cast<int64_t>(kUnitElements / std::max(per_step, 1.0)) + 1, plan.row_lanes.count);
   }
@@ -131,8 +170,7 @@ class Planner {
     for (const Expr& across : kernel_.rows) {
       for (const Stage& stage : kernel_.stages) {
         const auto benefits = [&](const Instruction& load) {
-          return is_transposed(load, along, across) &&
-                 kernel_.buffers[load.target].role == KernelBuffer::Role::Read;
+          return is_transposed(kernel_, load, along, across);
         };
         if (steps(across) >= kLeastSquare && std::ranges::any_of(stage.body, benefits)) return across;
       }
@@ -158,14 +196,17 @@ class Planner {
     for (const Instruction& load : stage.body) {
       constexpr double kTransposed = 5;
       if (load.kind != Kind::Load) continue;
-      body += is_transposed(load, loop, partner)
+      body += is_transposed(kernel_, load, loop, partner)
                   ? kTransposed
                   : access_cost(load.target, load.expr, loop, across_rows, varies);
     }
     const double share = loop.is_constant() || steps(loop) == 0
                              ? 1
                              : static_cast<double>(ceil_div(extent_of(loop).hint(), native_)) / steps(loop);
-    const double store = 1.5 * access_cost(stage.buffer, stage.offset, loop, across_rows, varies);
+    // An update loads the element too.
+    const double store =
+        (stage.form == Stage::Form::Scatter && stage.combiner != Combiner::Replace ? 4 : 1.5) *
+        access_cost(stage.buffer, stage.offset, loop, across_rows, varies);
     if (stage.form != Stage::Form::Reduce)
       return steps(stage.loops) * steps(stage.folded) * share * (body + store);
     constexpr double kAcrossLanes = 12;
@@ -182,20 +223,15 @@ class Planner {
 
 int native_lanes(Isa isa) { return static_cast<int>(microkernels_for(isa).lanes); }
 
-bool is_transposed(const Instruction& load, const Expr& along, const Expr& across) {
-  if (load.kind != Kind::Load || load.mask != kNone || byte_size(load.dtype) > 4 ||
-      load.expr.uses(AtomKind::Data))
-    return false;
-  const std::optional<Expr> stride = load.expr.slope(along);
-  return load.expr.slope(across) == 1 && stride && !stride->uses(AtomKind::Index) &&
-         stride->hint() > kMaxShuffledStride;
+bool VectorPlan::transposes(const Kernel& kernel, const Instruction& load) const {
+  return strip > 0 && is_transposed(kernel, load, rows.back(), rows[rows.size() - 2]);
 }
 
 Sizes VectorPlan::unit_counts() const {
   Sizes counts;
   for (const Expr& loop : rows) counts.push_back(extent_of(loop));
   if (!counts.empty()) counts.back() = ceildiv(counts.back(), chunk);
-  if (transposes) counts[counts.size() - 2] = ceildiv(counts[counts.size() - 2], row_lanes.count);
+  if (strip > 0) counts[counts.size() - 2] = ceildiv(counts[counts.size() - 2], strip);
   return counts;
 }
 

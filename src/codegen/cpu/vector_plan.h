@@ -22,12 +22,16 @@ struct VectorPlan {
   Sizes rows;
   /// If set, the last row loop is the vector loop of every stage.
   Lanes row_lanes;
-  /// Some loads are contiguous along the row loop before the last, and are transposed in squares.
-  bool transposes = false;
-  /// A unit of work is this many steps of the last row loop, and one step or square of the others.
+  /// Some loads are contiguous along the row loop before the last, and are transposed in strips of this
+  /// many of its steps.
+  int64_t strip = 0;
+  /// A scatter walks its updates in order, and applies each to a whole unit of its rows.
+  bool folds_outside = false;
+  /// A unit of work is this many steps of the last row loop, and one step or strip of the others.
   int64_t chunk = 1;
   std::vector<StagePlan> stages;
 
+  bool transposes(const Kernel& kernel, const Instruction& load) const;
   /// How many units each row loop has.
   Sizes unit_counts() const;
 };
@@ -39,8 +43,6 @@ VectorPlan plan_vectors(const Kernel& kernel, Isa isa);
 /// Roughly how many cycles the whole kernel takes.
 Expr estimate_cycles(const Kernel& kernel, Isa isa);
 
-/// Whether the load is contiguous along `across` and far apart along `along`.
-bool is_transposed(const Instruction& load, const Expr& along, const Expr& across);
 /// Strides up to this are read as a wider vector and shuffled.
 inline constexpr int64_t kMaxShuffledStride = 4;
 

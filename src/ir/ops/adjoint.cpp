@@ -4,43 +4,94 @@
 #include <map>
 
 #include "ir/accessors.h"
+#include "ir/ops/statistics.h"
 
 namespace firesteel {
 namespace {
 
-/// For an access that only permutes and broadcasts: the gradient's dimensions that the source has, in its
-/// order.
-std::optional<Dims> kept_dims(const Access& access, const Sizes& sizes) {
-  const Sizes indices = indices_over(sizes);
-  Dims kept;
-  for (size_t dim = 0; dim < access.index.size(); ++dim) {
-    const Expr& extent = access.source->type.sizes[dim];
-    if (extent == 1) continue;
-    const int from = static_cast<int>(std::ranges::find(indices, access.index[dim]) - indices.begin());
-    if (from == std::ssize(indices) || sizes[from] != extent || std::ranges::count(kept, from) != 0)
-      return std::nullopt;
-    kept.push_back(from);
+/// Finds, for each element of an access's source, the few elements of the gradient that came from it.
+class Inverter {
+ public:
+  Inverter(const Sizes& source, const Sizes& sizes)
+      : indices_(indices_over(sizes)), index_(sizes.size()), sizes_(source), source_rank_(source.size()) {}
+
+  std::optional<Tensor> sum_for(const Access& access, Tensor gradient) {
+    for (size_t dim = 0; dim < source_rank_; ++dim) {
+      if (!invert(access.index[dim], static_cast<int>(dim))) return std::nullopt;
+    }
+    Sizes index;
+    for (size_t dim = 0; dim < index_.size(); ++dim) {
+      if (!index_[dim]) index_[dim] = new_fold(gradient.size(static_cast<int>(dim)));
+      index.push_back(*index_[dim]);
+      inside_.insert(inside_.end(), {index.back(), gradient.size(static_cast<int>(dim)) - 1 - index.back()});
+    }
+    for (const Expr& condition : access.conditions) inside_.push_back(condition.with_indices(index));
+    const Tensor zero = gradient.builder->constant(0.0, gradient.dtype());
+    const Tensor terms = piecewise(sizes_, {{gradient, index, inside_}, {zero, {}, {}}});
+    const int folds = static_cast<int>(sizes_.size() - source_rank_);
+    if (folds == 0) return terms;
+    return reduce(Combiner::Sum, terms, last_dims(terms.rank(), folds), false);
   }
-  return kept;
-}
+
+ private:
+  Expr new_fold(const Expr& extent) {
+    if (extent == 1) return 0;
+    sizes_.push_back(extent);
+    return Expr::index(static_cast<int>(sizes_.size()) - 1, extent);
+  }
+
+  /// Solves for the gradient's indices, where `expr` is `floordiv(i, times)` or a window's `i * stride + tap
+  /// + c`.
+  bool invert(const Expr& expr, int source_dim) {
+    const Expr extent = sizes_[source_dim];
+    const Expr at = Expr::index(source_dim, extent);
+    Dims used;
+    for (int dim = 0; dim < std::ssize(indices_); ++dim) {
+      if (expr.uses(indices_[dim])) used.push_back(dim);
+    }
+    if (used.empty()) return extent == 1;
+    if (used.size() > 2 || std::ranges::any_of(used, [&](int dim) { return index_[dim].has_value(); }))
+      return false;
+    const Expr& outer = indices_[used.front()];
+    const Expr times = divide_exactly(outer.as_atom()->left, extent).value_or(1);
+    if (used.size() == 1 && times != 1 && expr == floordiv(outer, times)) {
+      index_[used.front()] = at * times + new_fold(times);
+      return true;
+    }
+    const Expr stride = expr.slope(outer).value_or(0);
+    const Expr tap = used.size() == 2 ? indices_[used.back()] : 0;
+    const Expr start = expr - outer * stride - tap;
+    if (!stride.is_constant() || stride.constant() < 1 || start.uses(AtomKind::Index)) return false;
+    const Expr window =
+        floordiv(at - start, stride) - new_fold(ceildiv(used.size() == 2 ? tap.as_atom()->left : 1, stride));
+    index_[used.front()] = window;
+    const Expr rest = at - start - window * stride;
+    if (used.size() == 2) {
+      index_[used.back()] = rest;
+    } else {
+      inside_.push_back(-rest);
+    }
+    return true;
+  }
+
+  Sizes indices_;                           // of the gradient
+  std::vector<std::optional<Expr>> index_;  // into the gradient
+  Sizes sizes_;                             // of the source, and then of what is summed over
+  size_t source_rank_;
+  Sizes inside_;
+};
 
 /// Adds each element of `gradient` to the place that the access took its value from.
 Tensor gather_back(const Access& access, Tensor gradient) {
   Builder& builder = *gradient.builder;
   const Sizes& source = access.source->type.sizes;
   const Sizes indices = indices_over(gradient.sizes());
-  if (access.index_tensors.empty() && access.conditions.empty()) {
-    if (product(source) == gradient.numel() &&
+  if (access.index_tensors.empty()) {
+    if (access.conditions.empty() && product(source) == gradient.numel() &&
         flatten(access.index, source) == flatten(indices, gradient.sizes()))
       return reshape(gradient, source);
-    if (const std::optional<Dims> kept = kept_dims(access, gradient.sizes())) {
-      Dims order = order_with_last(gradient.rank(), *kept);
-      std::ranges::rotate(order, order.end() - std::ssize(*kept));
-      const Dims all = all_dims(gradient.rank());
-      return reshape(reduce(Combiner::Sum, permute(gradient, order),
-                            Dims(all.begin() + std::ssize(*kept), all.end()), false),
-                     source);
-    }
+    if (const std::optional<Tensor> sums = Inverter(source, gradient.sizes()).sum_for(access, gradient))
+      return *sums;
   }
   for (const Expr& condition : access.conditions)
     gradient = where(builder.iota(condition, gradient.sizes()) >= 0, gradient, 0);
@@ -119,8 +170,8 @@ class Reverser {
 Tensor adjoint(Call& call, const std::string& op, const Sizes& sizes, Attributes others) {
   const Tensor seed = call.floats(0);
   const Tensor input = call.emit(Primitive::Empty, {}, seed.dtype(), sizes);
-  others.insert(others.begin(), input.value);
-  const Node forward{.op = "aten::" + op, .args = std::move(others)};
+  Node forward{.op = "aten::" + op, .args = {input.value}};
+  std::ranges::move(others, std::back_inserter(forward.args));
   const size_t first_node = call.graph().nodes.size();
   const auto same = [](Value* value) { return value; };
   Call inner(call, forward, call.capabilities(), same);

@@ -1,158 +1,106 @@
+#include "ir/ops/convolution.h"
+
 #include <algorithm>
 
 #include "ir/ops/matmul.h"
 #include "ir/ops/op_table.h"
 #include "ir/ops/statistics.h"
-#include "ir/ops/windows.h"
 
 namespace firesteel {
+namespace convolution {
 namespace {
 
-enum Argument : uint8_t {
-  kInput,
-  kWeight,
-  kBias,
-  kStride,
-  kPadding,
-  kDilation,
-  kTransposed,
-  kOutputPadding,
-  kGroups
-};
-
-/// The tracer corrects this where PyTorch picks a kernel that does not keep channels last.
-Sizes result_strides(Call& call, const Sizes& sizes) {
-  for (const int position : {kInput, kWeight}) {
-    const MemoryFormat format = suggested_format(call.type(position), call.assume());
-    if (format != MemoryFormat::Contiguous) return strides_for(sizes, format);
-  }
-  return contiguous_strides(sizes);
-}
-
-Tensor by_library(Call& call, const Sizes& sizes) {
-  const TensorType type = call.type_for(call.type(kInput).dtype, sizes, result_strides(call, sizes));
-  return call.call_library(call.node().op, call.args_in_eager_layout(), {type})[0];
-}
-
-/// Tensor cores want channels last, and cuDNN would otherwise transpose around each call.
-bool wants_channels_last(const Call& call) {
-  const DType dtype = call.type(0).dtype;
-  return call.generates_cuda() && call.type(0).rank() == 4 &&
-         (is_half(dtype) || (dtype == DType::F32 && call.capabilities().tf32_convolutions));
-}
-
-Value* channels_last(Call& call, int position) {
-  return restride(call.tensor(position), strides_for(call.type(position).sizes, MemoryFormat::ChannelsLast))
-      .value;
-}
-
-/// Its arguments start with (gradient, input, weight), and end with which of the three results are wanted.
-Results gradient_by_library(Call& call) {
-  Attributes args = call.args_in_eager_layout();
-  std::vector<TensorType> types = types_of(call.node().results);
-  for (int position = 0; wants_channels_last(call) && position < 3; ++position) {
-    args[position] = channels_last(call, position);
-    if (types[position].rank() == 4)
-      types[position].strides = strides_for(types[position].sizes, MemoryFormat::ChannelsLast);
-  }
-  const Attribute wants_bias = std::exchange(std::get<Attributes>(args.back())[2], false);
-  Tensors results = call.call_library(call.node().op, std::move(args), std::move(types));
-  Dims dims = all_dims(call.type(0).rank());
-  dims.erase(dims.begin() + 1);
-  if (wants_bias == Attribute(true))
-    results[2] = cast(reduce(Combiner::Sum, widen(call.tensor(0)), dims, false), results[2].dtype());
-  return results;
-}
-
-/// PyTorch adds the bias in a kernel of its own, whereas ours fuses with what follows.
-Tensor by_cudnn(Call& call, const Sizes& sizes) {
-  const DType dtype = call.type(kInput).dtype;
-  Attributes args = call.args_in_eager_layout();
-  Sizes strides = result_strides(call, sizes);
-  if (wants_channels_last(call)) {
-    for (const int position : {kInput, kWeight}) args[position] = channels_last(call, position);
-    strides = strides_for(sizes, MemoryFormat::ChannelsLast);
-  }
-  args[kBias] = {};
-  const Tensor result =
-      call.call_library(call.node().op, std::move(args), {call.type_for(dtype, sizes, strides)})[0];
-  return call.has(kBias) ? cast(widen(result) + along(call.floats(kBias), 1, result.rank()), dtype) : result;
-}
-
-Sizes transposed_sizes(Call& call, int count) {
-  const Sizes& weight = call.type(kWeight).sizes;
-  Sizes sizes = call.type(kInput).sizes;
-  sizes[1] = weight[1] * call.integer(kGroups);
+/// The windows that slide over `image`. The backward has its settings `shift` places later.
+Windows windows_over(Call& call, const Sizes& image, const Sizes& weight, int shift = 0) {
+  const int count = static_cast<int>(image.size()) - 2;
+  Windows windows;
   for (int k = 0; k < count; ++k) {
-    sizes[k + 2] =
-        (sizes[k + 2] - 1) * call.per_dim(kStride, count)[k] - call.per_dim(kPadding, count)[k] * 2 +
-        (weight[k + 2] - 1) * call.per_dim(kDilation, count)[k] + call.per_dim(kOutputPadding, count)[k] + 1;
+    windows.push_back(Window::sliding(image[k + 2], weight[k + 2], call.per_dim(kStride + shift, count)[k],
+                                      call.per_dim(kPadding + shift, count)[k],
+                                      call.per_dim(kDilation + shift, count)[k], false, call.assume()));
   }
-  return sizes;
+  return windows;
 }
 
-/// One window that covers the whole image makes it a plain matrix product.
-bool is_one_window(Tensor x, Tensor weight, const std::vector<Window>& windows) {
-  const auto is_whole = [](const Window& window) { return window.padding == 0 && window.dilation == 1; };
-  return std::ranges::all_of(windows, is_whole) &&
-         std::ranges::equal(std::span(x.sizes()).subspan(1), std::span(weight.sizes()).subspan(1));
+bool is_depthwise(Tensor weight, const Expr& groups) {
+  return weight.size(1) == 1 && weight.size(0) == groups;
 }
 
-Tensor as_product(Call& call, Tensor x, Tensor weight) {
-  const Expr depth = product(std::span(x.sizes()).subspan(1));
-  return batched_product(call, reshape(x, {1, x.size(0), depth}),
-                         transpose(reshape(weight, {1, weight.size(0), depth}), 1, 2));
-}
-
-/// Patches of an image with few channels, which cuDNN's kernels would pad, make a plain matrix product.
-bool are_patches(Tensor weight, const std::vector<Window>& windows) {
-  const auto tiles = [](const Window& window) {
-    return window.padding == 0 && window.dilation == 1 && window.stride == window.length;
+bool has_own_kernels(const Call& call, Tensor weight, const Windows& windows, const Expr& groups) {
+  if (!has_own_matrix_kernels(call, compute_type(weight.dtype()))) return false;
+  // Matrix units are no help where each output channel reads one input channel.
+  if (weight.dtype() != DType::BF16 || !call.capabilities().bfloat16_dot_products ||
+      is_depthwise(weight, groups))
+    return true;
+  // Winograd's transforms save as much as dot products of pairs do.
+  const auto suits_winograd = [](const Window& window) {
+    return window.length == 3 && window.stride == 1 && window.dilation == 1;
   };
-  return is_half(weight.dtype()) && std::ranges::all_of(windows, tiles) &&
-         !divide_exactly(weight.size(1), 8) &&
-         divide_exactly(product(std::span(weight.sizes()).subspan(1)), 8);
+  return !call.capabilities().bfloat16_matrix_units && windows.size() == 2 &&
+         std::ranges::all_of(windows, suits_winograd);
 }
 
-Tensor patches_by_cublas(Call& call, const std::vector<Window>& windows, Sizes sizes) {
-  const Tensor weight = call.tensor(kWeight);
-  const int rank = weight.rank();
-  Dims order = order_with_last(rank, {1});
-  for (int dim = rank; dim < 2 * rank - 2; ++dim) order.push_back(dim);
-  std::rotate(sizes.begin() + 1, sizes.begin() + 2, sizes.end());
-  const Expr rows = product(std::span(sizes).first(rank - 1));
-  const Expr depth = product(std::span(weight.sizes()).subspan(1));
-  const Tensor patches =
-      reshape(permute(extract_windows(call.tensor(kInput), windows, 0.0), order), {rows, depth});
-  const Tensor columns = transpose(reshape(weight, {weight.size(0), depth}), 0, 1);
-  Tensor result =
-      reshape(call.call_library_into(
-                  "aten::mm", {restride(patches, {depth, 1}).value, restride(columns, {1, depth}).value},
-                  call.type_for(weight.dtype(), {rows, weight.size(0)})),
-              sizes);
-  if (call.has(kBias)) result = cast(widen(result) + call.floats(kBias), weight.dtype());
-  order = all_dims(rank);
-  std::rotate(order.begin() + 1, order.end() - 1, order.end());
-  return permute(result, order);
+/// Multiplying the zeros in the gaps of a stride costs little only where a channel reads one other.
+bool transposes_well(const Call& call, Tensor weight, const Windows& windows, const Expr& groups) {
+  return has_own_kernels(call, weight, windows, groups) &&
+         std::ranges::all_of(windows, [&](const Window& window) {
+           return window.stride == 1 || (window.stride == 2 && is_depthwise(weight, groups));
+         });
 }
 
-Tensor blocked(Call& call, Tensor x, Tensor weight, std::vector<Window> windows) {
-  const size_t missing = 3 - windows.size();
-  const auto as_volume = [&](Tensor tensor) {
-    Sizes sizes = tensor.sizes();
-    sizes.insert(sizes.begin() + 2, missing, 1);
-    return reshape(tensor, sizes).value;
+/// Otherwise PyTorch is as fast, without a copy of the windows.
+bool has_own_weight_gradient(const Call& call, Tensor weight, const Windows& windows, const Expr& groups) {
+  return has_own_kernels(call, weight, windows, groups) &&
+         (groups == 1 ? product(std::span(weight.sizes()).subspan(2)) == 1
+                      : is_depthwise(weight, groups) && call.type(1).strides[1] != 1);
+}
+
+Tensor with_bias(Call& call, Tensor result) {
+  if (call.has(kBias)) result = widen(result) + along(call.floats(kBias), 1, result.rank());
+  return cast(result, call.type(kInput).dtype);
+}
+
+Tensor transposed(Call& call, Tensor x, Tensor weight) {
+  const int count = x.rank() - 2;
+  const Expr groups = call.integer(kGroups);
+  Sizes sizes{x.size(0), weight.size(1) * groups};
+  Windows windows;
+  bool is_plain = x.size(1) == weight.size(0) && divide_exactly(x.size(1), groups);
+  for (int k = 0; k < count; ++k) {
+    const Window& window =
+        windows.emplace_back(Window{x.size(k + 2), weight.size(k + 2), call.per_dim(kStride, count)[k],
+                                    call.per_dim(kPadding, count)[k], call.per_dim(kDilation, count)[k]});
+    const Expr extra = call.per_dim(kOutputPadding, count)[k];
+    sizes.push_back((window.count - 1) * window.stride - window.padding * 2 +
+                    (window.length - 1) * window.dilation + extra + 1);
+    // PyTorch is left to refuse what is out of range.
+    is_plain =
+        is_plain &&
+        std::ranges::all_of(Sizes{window.padding, window.dilation - 1, extra, window.stride - 1 - extra},
+                            provably_non_negative) &&
+        call.assume().below(0, sizes.back());
+  }
+  if (call.generates_cuda()) return by_cudnn(call, sizes);
+  if (!is_plain || !transposes_well(call, weight, windows, groups)) return by_library(call, sizes);
+  return with_bias(call, transposed_by_own_kernels(call, x, weight, windows, groups, sizes));
+}
+
+/// Whether the windows cover the image like tiles, and are then better copied out for a plain matrix product.
+bool suits_patches(const Call& call, Tensor x, Tensor weight, const Windows& windows) {
+  const bool is_one_window =
+      std::ranges::equal(std::span(x.sizes()).subspan(1), std::span(weight.sizes()).subspan(1));
+  const auto tiles = [&](const Window& window) {
+    return window.padding == 0 && window.dilation == 1 &&
+           (window.stride == window.length || (is_one_window && !call.generates_cuda()));
   };
-  windows.insert(windows.begin(), missing, Window{.count = 1, .length = 1});
-  const auto each = [&](Expr Window::* field) {
-    return Sizes{windows[0].*field, windows[1].*field, windows[2].*field};
-  };
-  Sizes sizes = each(&Window::count);
-  sizes.insert(sizes.begin(), {x.size(0), weight.size(0)});
-  return call.emit(Primitive::Convolution,
-                   {as_volume(x), as_volume(weight), each(&Window::stride), each(&Window::padding),
-                    each(&Window::dilation), call.integer(kGroups)},
-                   DType::F32, sizes);
+  if (!std::ranges::all_of(windows, tiles)) return false;
+  // cuDNN's kernels would pad a few channels.
+  if (call.generates_cuda()) {
+    return is_half(weight.dtype()) && !divide_exactly(weight.size(1), 8) &&
+           divide_exactly(product(std::span(weight.sizes()).subspan(1)), 8);
+  }
+  // Ours would gather the lanes of a longer stride one by one.
+  return (is_one_window || windows.back().stride.hint() > 2) && has_own_matrix_kernels(call, weight.dtype());
 }
 
 /// Only an input's layout is known here: what we compute ourselves lies as suits our kernels.
@@ -160,69 +108,81 @@ bool suits_loops(Call& call) {
   constexpr int64_t kMostTaps = 9;
   const Value* source = call.tensor(kInput).value;
   while (const Node* view = as_view(source)) source = view->operand(0);
+  const Expr taps = product(std::span(call.type(kWeight).sizes).subspan(1));
   return source->producer == nullptr && call.type(kInput).strides[1] == 1 &&
-         call.type(kInput).sizes[1] != 1 &&
-         product(std::span(call.type(kWeight).sizes).subspan(1)).hint() <= kMostTaps;
+         call.type(kInput).sizes[1] != 1 && taps.is_constant() && taps.constant() <= kMostTaps;
 }
 
-/// With channels last, a loop of our own takes them as its lanes, and nothing is transposed.
-Tensor depthwise_by_loops(Tensor x, Tensor weight, const std::vector<Window>& windows) {
-  const int count = static_cast<int>(windows.size());
-  Dims order = order_with_last(weight.rank(), {0});
-  weight = restride(widen(weight), dense_strides(weight.sizes(), order));
-  Sizes sizes = weight.sizes();
-  sizes.insert(sizes.begin() + 1, count - 1, 1);
-  const Tensor products = widen(extract_windows(x, windows, 0.0)) * reshape(weight, sizes);
-  return reduce(Combiner::Sum, products, last_dims(products.rank(), count), false);
-}
-
-Tensor convolution(Call& call) {
+Tensor forward(Call& call) {
   const Tensor x = call.tensor(kInput);
   const Tensor weight = call.tensor(kWeight);
-  const int count = x.rank() - 2;
   const DType dtype = x.dtype();
   require(is_float(dtype) && weight.dtype() == dtype && (!call.has(kBias) || call.type(kBias).dtype == dtype),
           "it is lowered for operands of one float dtype");
-  require(count >= 1 && count <= 3 && weight.rank() == x.rank(), "the ranks do not fit");
+  require(x.rank() >= 3 && x.rank() <= 5 && weight.rank() == x.rank(), "the ranks do not fit");
   require(call.assume().below(0, x.numel()) && call.assume().below(0, weight.numel()), "an operand is empty");
-  if (call.flag(kTransposed))
-    return (call.generates_cuda() ? by_cudnn : by_library)(call, transposed_sizes(call, count));
+  if (call.flag(kTransposed)) return transposed(call, x, weight);
 
   const Expr groups = call.integer(kGroups);
   require(call.assume().same(x.size(1), weight.size(1) * groups) &&
               call.assume().same(mod(weight.size(0), groups), 0),
           "the channels do not fit");
+  const Windows windows = windows_over(call, x.sizes(), weight.sizes());
   Sizes sizes{x.size(0), weight.size(0)};
-  std::vector<Window> windows;
-  for (int k = 0; k < count; ++k) {
-    windows.push_back(Window::sliding(x.size(k + 2), weight.size(k + 2), call.per_dim(kStride, count)[k],
-                                      call.per_dim(kPadding, count)[k], call.per_dim(kDilation, count)[k],
-                                      false, call.assume()));
-    sizes.push_back(windows.back().count);
-  }
-  if (call.generates_cuda())
-    return groups == 1 && are_patches(weight, windows) ? patches_by_cublas(call, windows, sizes)
-                                                       : by_cudnn(call, sizes);
-  // Matrix units are no help where each output channel reads one input channel.
-  const bool is_depthwise = weight.size(1) == 1 && weight.size(0) == groups;
-  const bool library_is_faster =
-      dtype == DType::BF16 && call.capabilities().bfloat16_dot_products && !is_depthwise;
-  if (library_is_faster || !has_own_matrix_kernels(call, compute_type(dtype))) return by_library(call, sizes);
+  for (const Window& window : windows) sizes.push_back(window.count);
+  if (groups == 1 && suits_patches(call, x, weight, windows))
+    return with_bias(call, by_patches(call, x, weight, windows));
+  if (call.generates_cuda()) return by_cudnn(call, sizes);
+  if (!has_own_kernels(call, weight, windows, groups)) return by_library(call, sizes);
+  return with_bias(call, is_depthwise(weight, groups) && suits_loops(call)
+                             ? depthwise_by_loops(x, weight, windows)
+                             : by_own_kernels(call, x, weight, windows, groups));
+}
 
-  Tensor result = reshape(is_one_window(x, weight, windows) ? as_product(call, x, weight)
-                          : is_depthwise && suits_loops(call)
-                              ? depthwise_by_loops(x, weight, windows)
-                              : blocked(call, widen(x), is_depthwise ? widen(weight) : weight, windows),
-                          sizes);
-  if (call.has(kBias)) result = result + along(call.floats(kBias), 1, x.rank());
-  return cast(result, dtype);
+/// The arguments are (gradient, input, weight, the bias's sizes, the forward's settings..., which are
+/// wanted).
+Results backward(Call& call) {
+  const Tensor gradient = call.tensor(0);
+  const Tensor x = call.tensor(1);
+  const Tensor weight = call.tensor(2);
+  const Expr groups = call.integer(kGroups + 1);
+  const bool is_transposed = call.flag(kTransposed + 1);
+  std::array<bool, 3> wanted{};
+  for (size_t k = 0; k < wanted.size(); ++k)
+    wanted[k] = call.node().args.back().as<Attributes>()[k] == Attribute(true);
+
+  std::array<std::optional<Tensor>, 3> own;
+  if (!call.generates_cuda() && is_float(x.dtype()) && x.rank() >= 3 && x.rank() <= 5 &&
+      x.rank() == weight.rank() && std::ranges::all_of(Tensors{gradient, x, weight}, [&](Tensor each) {
+        return call.assume().below(0, each.numel());
+      })) {
+    // A transposed convolution is the gradient of a plain one, and so the two swap their roles.
+    const auto [image, placed] = is_transposed ? std::pair(gradient, x) : std::pair(x, gradient);
+    Windows windows = windows_over(call, image.sizes(), weight.sizes(), 1);
+    for (size_t k = 0; k < windows.size(); ++k) windows[k].count = placed.size(static_cast<int>(k) + 2);
+    if (wanted[0] && is_transposed && has_own_kernels(call, weight, windows, groups))
+      own[0] = by_own_kernels(call, gradient, weight, windows, groups);
+    if (wanted[0] && !is_transposed && transposes_well(call, weight, windows, groups))
+      own[0] = transposed_by_own_kernels(call, gradient, weight, windows, groups, x.sizes());
+    if (wanted[1] && has_own_weight_gradient(call, weight, windows, groups))
+      own[1] = weight_gradient(call, image, placed, windows, groups);
+  }
+  Dims places = all_dims(gradient.rank());
+  places.erase(places.begin() + 1);
+  if (wanted[2]) own[2] = reduce(Combiner::Sum, widen(gradient), places, false);
+  Tensors results = gradients_by_library(call, wanted[0] && !own[0], wanted[1] && !own[1]);
+  for (size_t k = 0; k < own.size(); ++k) {
+    if (own[k]) results[k] = cast(*own[k], results[k].dtype());
+  }
+  return results;
 }
 
 }  // namespace
+}  // namespace convolution
 
 void define_convolution(OpTable& table) {
-  table.define({"convolution"}, convolution, result_strides);
-  table.define_library({"convolution_backward"}, gradient_by_library);
+  table.define({"convolution"}, convolution::forward, convolution::result_strides);
+  table.define_library({"convolution_backward"}, convolution::backward);
 }
 
 }  // namespace firesteel

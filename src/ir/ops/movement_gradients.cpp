@@ -76,18 +76,47 @@ Tensor max_pool_gradient(Call& call, int count) {
   return cast(reshape(permute(flat, order), call.type(1).sizes), call.type(0).dtype);
 }
 
+/// Each element gets its own gradient, and those of its mirror images.
+Tensor reflection_gradient(Call& call) {
+  Tensor gradient = call.floats(0);
+  const Sizes amounts = call.sizes(2);
+  const Tensor zero = call.constant(0.0, gradient.dtype());
+  require(gradient.rank() == call.type(1).rank() && std::ssize(amounts) < 2 * gradient.rank(),
+          "the ranks do not fit");
+  for (int k = 0; 2 * k < std::ssize(amounts); ++k) {
+    const int dim = gradient.rank() - 1 - k;
+    Sizes sizes = gradient.sizes();
+    const Expr size = sizes[dim] = call.type(1).sizes[dim];
+    const Expr& before = amounts[2 * k];
+    require(call.assume().same(gradient.size(dim), before + size + amounts[2 * k + 1]),
+            "the gradient has other sizes than the result");
+    const Expr at = Expr::index(dim, size);
+    const auto term = [&](const Expr& unpadded, const Expr& condition) {
+      Sizes index = indices_over(sizes);
+      index[dim] = unpadded + before;
+      return piecewise(
+          sizes,
+          {{gradient, index, {condition, index[dim], gradient.size(dim) - 1 - index[dim]}}, {zero, {}, {}}});
+    };
+    gradient = term(-at, at - 1) + term(at, 0) + term(size * 2 - 2 - at, size - 2 - at);
+  }
+  return cast(gradient, call.type(0).dtype);
+}
+
 void define_pooling_and_padding(OpTable& table) {
-  const auto like_input = [&](const std::string& name) {
+  const auto like_input = [&](const std::string& name, const StrideRule& rule) {
     table.define(
         {name + "_backward"},
         [name](Call& call) { return adjoint(call, name, call.type(1).sizes, arguments_from(call, 2)); },
-        strides::suggested_by(1));
+        rule);
   };
   for (const int count : {1, 2, 3}) {
-    like_input(concat("reflection_pad", count, 'd'));
-    like_input(concat("replication_pad", count, 'd'));
+    table.define({concat("reflection_pad", count, "d_backward")}, reflection_gradient,
+                 strides::suggested_by(1));
+    like_input(concat("replication_pad", count, 'd'), strides::suggested_by(1));
     if (count == 1) continue;
-    like_input(concat("avg_pool", count, 'd'));
+    const StrideRule rule = count == 2 ? strides::suggested_by(1) : strides::contiguous;
+    like_input(concat("avg_pool", count, 'd'), rule);
     table.define(
         {concat("_adaptive_avg_pool", count, "d_backward")},
         [count](Call& call) {
@@ -95,11 +124,11 @@ void define_pooling_and_padding(OpTable& table) {
           return adjoint(call, concat("_adaptive_avg_pool", count, 'd'), call.type(1).sizes,
                          {Sizes(sizes.end() - count, sizes.end())});
         },
-        strides::suggested_by(1));
-    table.define(
-        {concat("max_pool", count, "d_with_indices_backward"),
-         concat("adaptive_max_pool", count, "d_backward")},
-        [count](Call& call) { return max_pool_gradient(call, count); }, strides::suggested_by(1));
+        rule);
+    const auto by_positions = [count](Call& call) { return max_pool_gradient(call, count); };
+    table.define({concat("max_pool", count, "d_with_indices_backward")}, by_positions,
+                 strides::suggested_by(1));
+    table.define({concat("adaptive_max_pool", count, "d_backward")}, by_positions, rule);
   }
 }
 

@@ -150,23 +150,23 @@ Tensor extract_windows(Tensor x, const std::vector<Window>& windows, const Numbe
 
 void define_pooling(OpTable& table) {
   for (const int count : {2, 3}) {
-    // Without a batch dimension the result is contiguous.
-    const auto rule = [count](Call& call, const Sizes& sizes) {
+    // Without a batch dimension the result is contiguous. So is that of a volume, but for plain max pooling.
+    const StrideRule batched = [count](Call& call, const Sizes& sizes) {
       return std::ssize(sizes) == count + 2 ? strides::suggested(call, sizes) : contiguous_strides(sizes);
     };
-    const auto define = [&](const std::string& name, Decomposition decompose) {
-      table.define({name}, std::move(decompose), rule);
-    };
-    define(concat("max_pool", count, "d_with_indices"),
-           [=](Call& call) { return max_pool(call, sliding_windows(call, count, true)); });
-    define(concat("adaptive_max_pool", count, 'd'),
-           [=](Call& call) { return max_pool(call, adaptive_windows(call, count)); });
-    define(concat("avg_pool", count, 'd'),
-           [=](Call& call) { return average_pool(call, sliding_windows(call, count, false)); });
+    const StrideRule rule = count == 2 ? batched : strides::contiguous;
+    table.define(
+        {concat("max_pool", count, "d_with_indices")},
+        [=](Call& call) { return max_pool(call, sliding_windows(call, count, true)); }, batched);
+    table.define(
+        {concat("adaptive_max_pool", count, 'd')},
+        [=](Call& call) { return max_pool(call, adaptive_windows(call, count)); }, rule);
+    table.define(
+        {concat("avg_pool", count, 'd')},
+        [=](Call& call) { return average_pool(call, sliding_windows(call, count, false)); }, rule);
     table.define(
         {concat("_adaptive_avg_pool", count, 'd')},
-        [=](Call& call) { return average_pool(call, adaptive_windows(call, count)); },
-        count == 2 ? StrideRule(rule) : strides::contiguous);
+        [=](Call& call) { return average_pool(call, adaptive_windows(call, count)); }, rule);
   }
   table.define({"im2col"}, image_to_columns);
 }

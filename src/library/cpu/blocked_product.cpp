@@ -22,22 +22,6 @@ struct Block {
   Span depth;
 };
 
-Prefetch prefetch_of(const Rows& rows, int64_t pauses) {
-  const int64_t bytes = byte_size(rows.dtype);
-  Prefetch ahead{.row = static_cast<const char*>(rows.data),
-                 .row_bytes = rows.length * bytes,
-                 .row_stride = rows.stride * bytes,
-                 .rows_left = rows.count};
-  if (rows.stride == rows.length)
-    ahead.row_bytes *= std::exchange(ahead.rows_left, std::min<int64_t>(rows.count, 1));
-  // Past this rate the prefetches would only queue up and stall the product.
-  constexpr int64_t kMostLines = 16;
-  ahead.lines_per_pause = std::min(
-      ceil_div(ahead.rows_left * ceil_div(ahead.row_bytes, kCacheLine), std::max<int64_t>(pauses, 1)),
-      kMostLines);
-  return ahead;
-}
-
 /// A last vector with so few columns is done by dot products, which leave no lane idle. Gives their number.
 int64_t thin_columns(const Microkernels& kernels, const BlockedProduct& product) {
   const int64_t rest = product.columns % kernels.lanes;
@@ -144,21 +128,30 @@ class Worker {
     const int64_t c_stride = (block.vectors.size() | 1) * lanes;
     float* sums = c_memory.reserve<float>((is_whole ? kChunkRows : block.rows.size()) * c_stride);
     const Matrix a = product_.a(block.batch);
-    const int64_t pauses_per_chunk = panels * (kChunkRows / kTileRows) * ceil_div(depth, kPauseDepth);
     const Rows next_b =
         next ? product_.source_of_b(next->batch, next->depth, columns_of(next->vectors)) : Rows{};
-    Prefetch ahead = prefetch_of(next_b, pauses_per_chunk * block.rows.size() / kChunkRows);
+    const Span columns = columns_of(block.vectors);
+    const bool finishes = block.depth.end == product_.depth;
+    const int64_t chunks = ceil_div(block.rows.size(), kChunkRows);
 
     for (int64_t first = block.rows.begin; first < block.rows.end; first += kChunkRows) {
       const Span rows{first, std::min(first + kChunkRows, block.rows.end)};
-      if (next_b.count == 0 && rows.end < block.rows.end) {
-        ahead = prefetch_of(a.block({rows.end, std::min(rows.end + kChunkRows, block.rows.end)}, block.depth),
-                            pauses_per_chunk);
-      } else if (next_b.count == 0 && next != nullptr) {
-        ahead = prefetch_of(first_chunk(*next), pauses_per_chunk);
-      }
-      const Rows chunk = as_float_rows(a, rows, block.depth);
       float* c = sums + (is_whole ? 0 : (first - block.rows.begin) * c_stride);
+      const Tile tile{c, c_stride, block.batch, rows.begin, rows.end, columns.begin, columns.end};
+      Lookahead ahead;
+      if (finishes) product_.finish(tile.announced_to(ahead));
+      if (next_b.count > 0) {
+        const Span part = Span{0, next_b.count}.part((first - block.rows.begin) / kChunkRows, chunks);
+        ahead.add(
+            {static_cast<const char*>(next_b.data) + part.begin * next_b.stride * byte_size(next_b.dtype),
+             next_b.dtype, next_b.stride, part.size(), next_b.length});
+      } else if (rows.end < block.rows.end) {
+        ahead.add(a.block({rows.end, std::min(rows.end + kChunkRows, block.rows.end)}, block.depth));
+      } else if (next != nullptr) {
+        ahead.add(first_chunk(*next));
+      }
+      ahead.spread_over(panels * ceil_div(rows.size(), kTileRows) * ceil_div(depth, kPauseDepth));
+      const Rows chunk = as_float_rows(a, rows, block.depth);
       for (int64_t panel = 0; panel < panels; ++panel) {
         const Span vectors = wide.part(panel, panels);
         kernels_.multiply({.a = static_cast<const float*>(chunk.data),
@@ -172,13 +165,11 @@ class Worker {
                            .depth = depth,
                            .accumulate = block.depth.begin > 0,
                            .is_pairs = product_.is_pairs,
-                           .prefetch = &ahead});
+                           .ahead = &ahead});
       }
       if (thin.count > 0)
         multiply_thin(thin, chunk, c + wide.size() * lanes, c_stride, block.depth.begin > 0);
-      const Span columns = columns_of(block.vectors);
-      if (block.depth.end == product_.depth)
-        product_.finish({c, c_stride, block.batch, rows.begin, rows.end, columns.begin, columns.end});
+      if (finishes) product_.finish(tile);
     }
   }
 

@@ -12,6 +12,7 @@ struct Span {
   int64_t end = 0;
 
   int64_t size() const { return end - begin; }
+  bool contains(int64_t index) const { return index >= begin && index < end; }
   /// Part `index` of `count` nearly equal parts, which start at multiples of `unit`.
   Span part(int64_t index, int64_t count, int64_t unit = 1) const {
     const int64_t units = (size() + unit - 1) / unit;

@@ -9,7 +9,7 @@
 
 namespace firesteel::cpu {
 
-/// A block of a result. Generated code reads this as seven 64-bit words.
+/// A block of a result. Generated code reads its first seven 64-bit words.
 struct Tile {
   const float* data;
   int64_t stride;
@@ -18,6 +18,13 @@ struct Tile {
   int64_t row_end;
   int64_t column_begin;
   int64_t column_end;
+  /// If set, the block is still to come and has no data. The epilogue only adds the memory that it will
+  /// touch.
+  Lookahead* ahead = nullptr;
+
+  Tile announced_to(Lookahead& lookahead) const {
+    return {nullptr, 0, batch, row_begin, row_end, column_begin, column_end, &lookahead};
+  }
 };
 
 using Epilogue = FunctionRef<void(const Tile&)>;

@@ -1,132 +1,157 @@
-// A strip of each channel is copied between zeros, so that every tap is a plain load at a fixed offset.
-#include "library/cpu/special_convolutions.h"
+// Each channel is read where it lies, through masks that stand for the padding.
+#include "library/cpu/convolutions.h"
 #include "library/cpu/window_packer.h"
 #include "support/scratch.h"
 
 namespace firesteel::cpu {
 namespace {
 
-constexpr int64_t kStripFloats = 4096;  // of the copy, which then stays in the L1 cache
+constexpr int64_t kTileFloats = 2048;  // of results, which then stay in the L1 cache
 
-class Worker {
+class Depthwise {
  public:
-  Worker(const Microkernels& kernels, const Strided& input, const Strided& weight,
-         const ConvolutionGeometry& geometry, Epilogue epilogue)
+  Depthwise(const Microkernels& kernels, const Convolution& convolution)
       : kernels_(kernels),
-        input_(input),
-        weights_(static_cast<const float*>(weight.data)),
-        window_(window_of(weight)),
-        geometry_(geometry),
-        epilogue_(epilogue),
-        // The zeros after a row are also those before the next.
-        row_stride_(round_up(input.sizes[4] + geometry.padding[2], kernels.lanes)) {}
+        convolution_(convolution),
+        input_(convolution.input),
+        geometry_(convolution.geometry),
+        window_(window_of(convolution.weight)),
+        width_(geometry_.result[2]),
+        strip_rows_(std::min(std::max<int64_t>(kTileFloats / width_ / rows_together(), 1) * rows_together(),
+                             round_up(geometry_.result[1], rows_together()))),
+        together_(std::max<int64_t>(kTileFloats / (strip_rows_ * width_), 1)) {}
 
-  void run(Span planes) {
-    const Span rows{0, geometry_.result[1]};
-    const int64_t most = std::max(kStripFloats / row_stride_ / window_[0], 4 * reach()) / geometry_.stride[1];
-    const int64_t strips = ceil_div(rows.size(), std::max<int64_t>(most, 1));
+  void run(Span planes) const {
+    thread_local Scratch memory;
     for (int64_t slice = 0; slice < geometry_.result[0]; ++slice) {
-      for (int64_t strip = 0; strip < strips; ++strip) run_strip(planes, slice, rows.part(strip, strips));
+      WeighedWindows windows = describe(slice);
+      windows.result = memory.reserve<float>(together_ * windows.result_stride);
+      for (Part part = part_from(planes, 0); part.planes.size() > 0;) {
+        const Part next = part.rows.end < geometry_.result[1] ? part_from(part.planes, part.rows.end)
+                                                              : part_from({part.planes.end, planes.end}, 0);
+        Lookahead ahead;
+        if (next.planes.size() > 0) {
+          ahead.add(input_of(next));
+          ahead.spread_over(part.planes.size() * ceil_div(part.rows.size(), rows_together()) *
+                            ceil_div(width_, kernels_.lanes));
+        }
+        const Tile tile = tile_of(part, slice, windows);
+        windows.image = image_of(part);
+        windows.weights =
+            static_cast<const float*>(convolution_.weight.at(tile.row_begin * windows.weight_stride));
+        windows.channels = part.planes.size();
+        windows.first_row = part.rows.begin;
+        windows.rows = part.rows.size();
+        windows.ahead = &ahead;
+        kernels_.weigh_windows(windows);
+        convolution_.epilogue(tile);
+        part = next;
+      }
     }
   }
 
  private:
-  int64_t reach() const { return (window_[1] - 1) * geometry_.dilation[1] + 1; }
+  /// Some rows of the result, in some channels of one image.
+  struct Part {
+    Span planes;
+    Span rows;
+  };
 
-  void run_strip(Span planes, int64_t slice, Span rows) {
-    thread_local Scratch copy_memory;
-    thread_local Scratch sum_memory;
-    const int64_t lanes = kernels_.lanes;
-    const int64_t width = geometry_.result[2];
-    const int64_t height = (rows.size() - 1) * geometry_.stride[1] + reach();
-    const int64_t copy_stride = window_[0] * height * row_stride_;
-    const int64_t sum_stride = round_up(rows.size() * width + lanes, lanes);
-    const int64_t together = std::clamp<int64_t>(kStripFloats / copy_stride, 1, planes.size());
-    // Unused lanes of the last vector read past the end.
-    const int64_t before = round_up(geometry_.padding[2], lanes);
-    const int64_t floats = before + together * copy_stride + (geometry_.stride[2] + 1) * lanes;
-    float* copies = std::fill_n(copy_memory.reserve<float>(floats), floats, 0.0F) - floats + before;
-    float* sums = sum_memory.reserve<float>(together * sum_stride);
-    WeighedWindows windows = describe(rows.size(), height);
-
-    const int64_t channels = input_.sizes[1];
-    for (int64_t plane = planes.begin; plane < planes.end;) {
-      const int64_t batch = plane / channels;
-      const int64_t first = plane % channels;
-      const int64_t count = std::min({together, planes.end - plane, channels - first});
-      for (int64_t k = 0; k < count; ++k)
-        copy(batch * input_.strides[0] + (first + k) * input_.strides[1], slice, rows.begin, height,
-             copies + k * copy_stride);
-      for (int64_t k = 0; k < count; ++k) {
-        windows.image = copies + k * copy_stride;
-        windows.weights = weights_ + (first + k) * windows.taps;
-        windows.result = sums + k * sum_stride;
-        kernels_.weigh_windows(windows);
-      }
-      const int64_t start = (slice * geometry_.result[1] + rows.begin) * width;
-      epilogue_({sums, sum_stride, batch, first, first + count, start, start + rows.size() * width});
-      plane += count;
-    }
+  Part part_from(Span planes, int64_t row) const {
+    const int64_t count =
+        std::min({together_, planes.size(), input_.sizes[1] - planes.begin % input_.sizes[1]});
+    return {{planes.begin, planes.begin + count}, {row, std::min(row + strip_rows_, geometry_.result[1])}};
   }
 
-  WeighedWindows describe(int64_t rows, int64_t height) const {
-    thread_local std::vector<int64_t> sources;
-    thread_local std::vector<int64_t> targets;
-    thread_local std::vector<int64_t> offsets;
-    for (auto* list : {&sources, &targets, &offsets}) list->clear();
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = 0; column < geometry_.result[2]; column += kernels_.lanes) {
-        sources.push_back(row * geometry_.stride[1] * row_stride_ + column * geometry_.stride[2] -
-                          geometry_.padding[2]);
-        targets.push_back(row * geometry_.result[2] + column);
-      }
-    }
-    for (int64_t tap = 0; tap < window_[0] * window_[1] * window_[2]; ++tap) {
-      const auto [z, y, x] = point_at(tap, window_);
-      offsets.push_back((z * height + y * geometry_.dilation[1]) * row_stride_ + x * geometry_.dilation[2]);
-    }
-    return {.lane_stride = geometry_.stride[2],
-            .sources = sources.data(),
-            .targets = targets.data(),
-            .vectors = std::ssize(sources),
-            .offsets = offsets.data(),
-            .taps = std::ssize(offsets)};
+  const float* image_of(const Part& part) const {
+    const auto [batch, channel] = std::div(part.planes.begin, input_.sizes[1]);
+    return static_cast<const float*>(input_.at(batch * input_.strides[0] + channel * input_.strides[1]));
   }
 
-  void copy(int64_t plane, int64_t slice, int64_t first_row, int64_t height, float* target) const {
-    const int64_t top = first_row * geometry_.stride[1] - geometry_.padding[1];
-    const Span rows{std::max<int64_t>(top, 0), std::min(top + height, input_.sizes[3])};
-    for (int64_t layer = 0; layer < window_[0] && rows.size() > 0; ++layer) {
-      const int64_t z = slice * geometry_.stride[0] - geometry_.padding[0] + layer * geometry_.dilation[0];
-      if (z < 0 || z >= input_.sizes[2]) continue;
-      kernels_.copy({input_.at(plane + z * input_.strides[2] + rows.begin * input_.strides[3]), input_.dtype,
-                     input_.strides[3], rows.size(), input_.sizes[4]},
-                    target + (layer * height + rows.begin - top) * row_stride_, row_stride_);
+  Rows input_of(const Part& part) const {
+    const int64_t step = geometry_.stride[1];
+    if (input_.sizes[2] > 1 || input_.strides[3] != input_.sizes[4]) return {};
+    const int64_t top = std::min(part.rows.begin * step, input_.sizes[3]);
+    return {image_of(part) + top * input_.sizes[4], DType::F32, input_.strides[1], part.planes.size(),
+            std::min(part.rows.size() * step, input_.sizes[3] - top) * input_.sizes[4]};
+  }
+
+  Tile tile_of(const Part& part, int64_t slice, const WeighedWindows& windows) const {
+    const auto [batch, channel] = std::div(part.planes.begin, input_.sizes[1]);
+    const int64_t start = (slice * geometry_.result[1] + part.rows.begin) * width_;
+    return {windows.result,
+            windows.result_stride,
+            batch,
+            channel,
+            channel + part.planes.size(),
+            start,
+            start + part.rows.size() * width_};
+  }
+
+  int64_t rows_together() const { return geometry_.result[1] < 3 ? 1 : kDepthwiseRows; }
+
+  int64_t column_taps() const {
+    const bool share_rows = rows_together() > 1 && window_[1] % 2 == 1 && window_[1] <= kMostColumnTaps &&
+                            geometry_.stride[1] <= 2 && geometry_.dilation[1] == 1;
+    return share_rows ? window_[1] : 1;
+  }
+
+  /// The result is valid until the next call on this thread.
+  WeighedWindows describe(int64_t slice) const {
+    thread_local std::vector<TapColumn> columns;
+    columns.clear();
+    const int64_t step = geometry_.stride[2];
+    for (int64_t first = 0; first < width_; first += kernels_.lanes) {
+      for (int64_t layer = 0; layer < window_[0]; ++layer) {
+        const int64_t z = slice * geometry_.stride[0] - geometry_.padding[0] + layer * geometry_.dilation[0];
+        for (int64_t y = 0; y < window_[1] && z >= 0 && z < input_.sizes[2]; y += column_taps()) {
+          for (int64_t x = 0; x < window_[2]; ++x) {
+            const int64_t left = first * step - geometry_.padding[2] + x * geometry_.dilation[2];
+            const Span inside =
+                steps_inside(left, step, std::min(kernels_.lanes, width_ - first), input_.sizes[4]);
+            columns.push_back({z * input_.strides[2] + left, y * geometry_.dilation[1] - geometry_.padding[1],
+                               (layer * window_[1] + y) * window_[2] + x,
+                               lane_mask(inside.begin, inside.end, step)});
+          }
+        }
+      }
     }
+    return {.channel_stride = input_.strides[1],
+            .height = input_.sizes[3],
+            .row_stride = input_.strides[3],
+            .row_step = geometry_.stride[1],
+            .lane_stride = step,
+            .weight_stride = window_[0] * window_[1] * window_[2],
+            .tap_stride = window_[2],
+            .rows_together = rows_together(),
+            .column_taps = column_taps(),
+            .columns = columns.data(),
+            .columns_per_vector = std::ssize(columns) / ceil_div(width_, kernels_.lanes),
+            .result_stride = round_up(strip_rows_ * width_ + kernels_.lanes, kernels_.lanes),
+            .width = width_};
   }
 
   const Microkernels& kernels_;
+  const Convolution& convolution_;
   const Strided& input_;
-  const float* weights_;
-  Point window_;
   const ConvolutionGeometry& geometry_;
-  Epilogue epilogue_;
-  int64_t row_stride_;
+  Point window_;
+  int64_t width_;
+  int64_t strip_rows_;
+  int64_t together_;  // channels in a tile
 };
 
 }  // namespace
 
-void depthwise(const Machine& machine, const Strided& input, const Strided& weight,
-               const ConvolutionGeometry& geometry, Epilogue epilogue) {
-  const Span planes{0, input.sizes[0] * input.sizes[1]};
-  const int64_t vectors =
-      geometry.result[0] * geometry.result[1] * ceil_div(geometry.result[2], machine.kernels.lanes);
-  const int64_t taps = weight.sizes[2] * weight.sizes[3] * weight.sizes[4];
-  const int64_t threads =
-      std::min(threads_for(machine.threads, planes.size() * vectors * (taps + 8)), planes.size());
-  machine.threads.run(threads, [&](int64_t task) {
-    Worker(machine.kernels, input, weight, geometry, epilogue).run(planes.part(task, threads));
-  });
+void by_channels(const Machine& machine, const Convolution& convolution) {
+  const Point& result = convolution.geometry.result;
+  const Point window = window_of(convolution.weight);
+  const Span planes{0, convolution.input.sizes[0] * convolution.input.sizes[1]};
+  const int64_t vectors = planes.size() * result[0] * result[1] * ceil_div(result[2], machine.kernels.lanes);
+  const int64_t threads = std::min(
+      threads_for(machine.threads, vectors * (window[0] * window[1] * window[2] / 2 + 8)), planes.size());
+  const Depthwise depthwise(machine.kernels, convolution);
+  machine.threads.run(threads, [&](int64_t task) { depthwise.run(planes.part(task, threads)); });
 }
 
 }  // namespace firesteel::cpu

@@ -26,6 +26,9 @@ struct Factors {
 };
 
 void finish_transposed(const Microkernels& kernels, const Tile& tile, Epilogue epilogue) {
+  if (tile.ahead != nullptr)
+    return epilogue({nullptr, 0, tile.batch, tile.column_begin, tile.column_end, tile.row_begin, tile.row_end,
+                     tile.ahead});
   thread_local Scratch memory;
   const int64_t rows = tile.row_end - tile.row_begin;
   const int64_t stride = round_up(rows, kernels.lanes);

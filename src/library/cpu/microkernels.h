@@ -4,31 +4,12 @@
 
 #include <cstdint>
 
-#include "ir/dtype.h"
+#include "library/cpu/lookahead.h"
 
 namespace firesteel::cpu {
 
 /// Baseline is NEON on Arm, and SSE2 on x86.
 enum class Isa : uint8_t { Baseline, Avx2, Avx512 };
-
-/// Rows of float32, bfloat16, float16 or int8 elements. Each row is contiguous.
-struct Rows {
-  const void* data;
-  DType dtype;
-  int64_t stride;
-  int64_t count;
-  int64_t length;
-};
-
-/// Memory to fetch into cache a little at a time, while a product keeps the multipliers busy.
-struct Prefetch {
-  const char* row = nullptr;
-  int64_t row_bytes = 0;
-  int64_t row_stride = 0;
-  int64_t rows_left = 0;
-  int64_t position = 0;
-  int64_t lines_per_pause = 0;
-};
 
 /// A product pauses to prefetch after this many steps of depth.
 inline constexpr int64_t kPauseDepth = 16;
@@ -49,8 +30,15 @@ struct PanelProduct {
   int64_t depth;
   bool accumulate;
   bool is_pairs;  // each word of `a` and `b` is two bfloat16 values
-  Prefetch* prefetch;
+  Lookahead* ahead;
 };
+
+/// The lanes from `begin` to `end`. At a stride of two, the bits stand for elements of two vectors.
+constexpr uint32_t lane_mask(int64_t begin, int64_t end, int64_t lane_stride = 1) {
+  const int64_t shift = lane_stride == 2 ? 1 : 0;
+  const uint64_t bits = (uint64_t{1} << (end << shift)) - (uint64_t{1} << (begin << shift));
+  return begin < end ? static_cast<uint32_t>(bits & (lane_stride == 2 ? 0x55555555 : UINT32_MAX)) : 0;
+}
 
 /// The lanes of a packed vector that come from one stretch of an image row.
 struct WindowRun {
@@ -66,30 +54,71 @@ struct Windows {
   int64_t channel_stride;
   int64_t lane_stride;
   const WindowRun* runs;
-  int64_t run_count;
+  int64_t vectors;
 };
 
-/// result[targets[v]] = the sum over taps of weights[tap] * image[sources[v] + offsets[tap]], by vectors.
+/// The rows of a depthwise result that are summed together.
+inline constexpr int64_t kDepthwiseRows = 7;
+inline constexpr int64_t kMostColumnTaps = 7;
+
+/// Taps that lie below each other, as one vector of results sees them.
+struct TapColumn {
+  int64_t source;  // of lane zero in the image's first row
+  int64_t row;     // of the top tap, for the first row of the result
+  int64_t weight;  // of the top tap
+  uint32_t lanes;
+};
+
+/// Rows of a depthwise convolution, for some channels.
 struct WeighedWindows {
   const float* image;
+  int64_t channels;
+  int64_t channel_stride;
+  int64_t height;
+  int64_t row_stride;
+  int64_t row_step;
   int64_t lane_stride;
-  const int64_t* sources;
-  const int64_t* targets;  // ascending, so that a vector may overwrite the unused lanes of the one before
-  int64_t vectors;
-  const int64_t* offsets;
   const float* weights;
-  int64_t taps;
-  float* result;
+  int64_t weight_stride;  // between channels
+  int64_t tap_stride;     // within a column
+  int64_t rows_together;  // kDepthwiseRows, or else one with columns of one tap
+  int64_t column_taps;    // odd, and one unless `row_step` is one or two
+  const TapColumn* columns;
+  int64_t columns_per_vector;
+  float* result;  // has room for whole groups of rows, and a vector more
+  int64_t result_stride;
+  int64_t first_row;
+  int64_t rows;
+  int64_t width;
+  Lookahead* ahead;  // pauses at each vector of a group of rows
 };
 
-/// The transforms of Winograd's F(2x2, 3x3), between planes that lie a stride apart.
-struct Winograd {
-  /// From 9 planes to 16.
-  void (*filters)(const float* from, int64_t from_stride, int64_t length, float* to, int64_t to_stride);
-  /// From 16 planes to 16.
-  void (*windows)(const float* from, int64_t from_stride, int64_t length, float* to, int64_t to_stride);
-  /// From 16 planes to 2 that are twice as long: the upper and the lower rows of the results.
-  void (*results)(const float* from, int64_t from_stride, int64_t length, float* to, int64_t to_stride);
+/// Winograd's squares of four results that lie side by side, within one half of a vector. The masks and
+/// offsets are those of a whole vector of columns.
+struct SquareRun {
+  int64_t source;  // of the 4x4 windows, which may start outside the image
+  int64_t target;
+  uint32_t rows;        // of the windows, that lie inside
+  uint32_t columns[2];  // likewise, from the first and from the third column on
+  uint32_t results;
+  bool ends_half;
+};
+
+/// A panel of squares, as 16 planes of [channels, width].
+struct Squares {
+  const SquareRun* runs;
+  int64_t channels;
+  int64_t width;
+  float* planes;
+  int64_t plane_stride;
+};
+
+struct WinogradTransforms {
+  /// Filters of nine taps become elements of 16 planes, which are padded to whole vectors.
+  void (*filters)(const float* filters, int64_t count, float* planes, int64_t plane_stride);
+  void (*windows)(Squares squares, const float* image, int64_t channel_stride, int64_t row_stride);
+  /// Gives whether all are finite.
+  bool (*results)(Squares squares, float* results, int64_t channel_stride, int64_t row_stride);
 };
 
 /// One block of keys in a streaming softmax. Queries run along the lanes.
@@ -125,9 +154,7 @@ struct Microkernels {
   void (*interleave)(const Rows& source, float* target, int64_t target_stride);
   void (*pack_windows)(const Windows& windows, float* panel);
   void (*weigh_windows)(const WeighedWindows& windows);
-  Winograd winograd;
-  /// Of float32 rows. It is a NaN if there is one.
-  float (*largest_magnitude)(const Rows& rows);
+  WinogradTransforms winograd;
   void (*softmax_step)(const SoftmaxStep& step);
   /// Divides each lane of `result` by its total. A total of zero gives zeros.
   void (*normalize)(float* result, int64_t features, int64_t vectors, const float* total);

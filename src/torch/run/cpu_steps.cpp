@@ -57,11 +57,27 @@ void Frame::run_rows(const Launch& launch) const {
 
 void Frame::run_contraction(const Contraction& step) const {
   if (std::ranges::any_of(step.result_sizes, [&](const Expr& size) { return value(size) == 0; })) return;
-  const cpu::EpilogueFunction function = kernel_of(executable_, step.epilogue).epilogue;
+  const cpu::CompiledKernel& kernel = kernel_of(executable_, step.epilogue);
   const auto pointers = pointers_for(step.epilogue);
+  c10::SmallVector<cpu::Strided, 4> streams;
+  for (const cpu::Stream& stream : kernel.streams) {
+    cpu::Strided& memory =
+        streams.emplace_back(cpu::Strided{.data = pointers[stream.buffer],
+                                          .dtype = stream.dtype,
+                                          .strides = {value(stream.batch_stride), value(stream.row_stride)}});
+    memory.data = memory.at(value(stream.offset));
+  }
   int32_t failure = 0;
   const auto epilogue = [&](const cpu::Tile& tile) {
-    function(pointers.data(), sizes_.data(), &failure, &tile);
+    if (tile.ahead == nullptr) return kernel.epilogue(pointers.data(), sizes_.data(), &failure, &tile);
+    for (size_t k = 0; k < streams.size(); ++k) {
+      const cpu::Strided& memory = streams[k];
+      tile.ahead->add(
+          {memory.at(tile.batch * memory.strides[0] + tile.row_begin * memory.strides[1] + tile.column_begin),
+           memory.dtype, memory.strides[1], tile.row_end - tile.row_begin,
+           tile.column_end - tile.column_begin},
+          kernel.streams[k].is_written);
+    }
   };
   const auto operand = [&](size_t k) {
     return k < step.operands.size() ? strided(*this, step.operands[k]) : cpu::Strided();

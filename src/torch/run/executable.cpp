@@ -9,6 +9,7 @@
 #include "torch/run/cuda_graphs.h"
 #include "torch/run/frame.h"
 #include "torch/run/host.h"
+#include "torch/run/host_memory.h"
 
 namespace firesteel {
 namespace {
@@ -28,7 +29,10 @@ int64_t compile_threads(Target target) {
 }
 
 Executable::Executable(Program program, const Settings& settings) : program_(std::move(program)) {
-  for (const Buffer& buffer : program_.buffers) devices_.emplace_back(buffer.type.device);
+  for (const Buffer& buffer : program_.buffers) {
+    devices_.emplace_back(buffer.type.device);
+    slot_bytes_.push_back(buffer.home == Buffer::Home::Slot ? buffer.bytes() : 0);
+  }
   for (const Step& step : program_.steps) {
     const auto* call = std::get_if<DispatcherCall>(&step.action);
     Prepared& prepared = prepared_.emplace_back(Prepared{c10::Device(step.device)});
@@ -58,7 +62,7 @@ Executable::Executable(Program program, const Settings& settings) : program_(std
   keeps_addresses_ = !segments_.empty() && std::ranges::any_of(program_.buffers, &Buffer::keeps_address);
 }
 
-Executable::~Executable() { Arena::trim(); }
+Executable::~Executable() { host_heap().trim(); }
 
 Executable::Uses Executable::kernel_uses() const {
   Uses uses;
@@ -101,9 +105,10 @@ std::vector<at::Tensor> Executable::run(std::vector<at::Tensor> inputs, std::spa
     for (const Expr& size : slot) bytes = std::max(bytes, size.evaluate(sizes));
     offsets.push_back(offsets.back() + round_up(bytes, kCacheLine));
   }
-  const Arena arena(offsets.pop_back_val());
-  c10::SmallVector<std::byte*, 16> slots;
-  for (const int64_t offset : offsets) slots.push_back(arena.data() + offset);
+  const c10::DataPtr scratch = from_host_heap(offsets.back());
+  auto* const arena = static_cast<std::byte*>(scratch.get());
+  c10::SmallVector<std::span<std::byte>, 16> slots;
+  for (size_t k = 1; k < offsets.size(); ++k) slots.emplace_back(arena + offsets[k - 1], arena + offsets[k]);
 
   Frame frame(*this, std::move(inputs), sizes, slots);
   if (keeps_addresses_) {

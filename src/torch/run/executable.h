@@ -51,6 +51,8 @@ class Executable {
 
   const Program& program() const { return program_; }
   const Prepared& prepared(size_t step) const { return prepared_[step]; }
+  /// For a buffer in a slot.
+  const Expr& bytes_of(size_t buffer) const { return slot_bytes_[buffer]; }
   c10::Device device_of(int buffer) const { return devices_[buffer]; }
   const LoadedKernel& kernel(const Launch& launch, c10::Device device) const {
     return *kernels_[device.index() + 1][launch.kernel];
@@ -68,6 +70,7 @@ class Executable {
   Program program_;
   std::vector<Prepared> prepared_;
   std::vector<c10::Device> devices_;
+  Sizes slot_bytes_;
   std::vector<std::vector<std::shared_ptr<const LoadedKernel>>> kernels_;  // for the CPU, then for each GPU
 
   std::vector<std::unique_ptr<SegmentGraphs>> segments_;

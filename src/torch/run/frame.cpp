@@ -6,8 +6,9 @@
 #include <c10/core/StreamGuard.h>
 #include <set>
 #include "codegen/cuda/compiler.h"
+#include "support/scratch.h"
 #include "torch/conversions.h"
-#include "torch/run/host.h"
+#include "torch/run/host_memory.h"
 
 namespace firesteel {
 
@@ -17,7 +18,7 @@ void* current_stream(c10::Device device) {
 }
 
 Frame::Frame(const Executable& executable, std::vector<at::Tensor> inputs, std::span<int64_t> sizes,
-             std::span<std::byte* const> slots)
+             std::span<const std::span<std::byte>> slots)
     : executable_(executable), sizes_(sizes), data_(program().buffers.size()), tensors_(std::move(inputs)) {
   // The inputs are the first buffers.
   for (size_t id = 0; id < tensors_.size(); ++id)
@@ -25,7 +26,12 @@ Frame::Frame(const Executable& executable, std::vector<at::Tensor> inputs, std::
   tensors_.resize(data_.size());
   for (size_t id = 0; !slots.empty() && id < data_.size(); ++id) {
     const Buffer& buffer = program().buffers[id];
-    if (buffer.home == Buffer::Home::Slot) data_[id] = slots[buffer.place];
+    if (buffer.home != Buffer::Home::Slot) continue;
+    // Threads share out a buffer from its start to its end. In the middle of its slot, each half stays in the
+    // caches of the threads that had that memory before, which may be on another die than the rest.
+    const std::span<std::byte> slot = slots[buffer.place];
+    data_[id] =
+        slot.data() + (std::ssize(slot) - value(executable_.bytes_of(id))) / 2 / kCacheLine * kCacheLine;
   }
 }
 
@@ -88,18 +94,16 @@ c10::DimVector Frame::values(const Sizes& exprs) const { return evaluate(exprs, 
 void Frame::allocate(int buffer) {
   const TensorType& type = program().buffers[buffer].type;
   const c10::Device device = executable_.device_of(buffer);
-  if (device.is_cpu()) {
-    hold(buffer,
-         at::detail::empty_strided_cpu(values(type.sizes), values(type.strides), to_scalar_type(type.dtype)));
-    return prefer_huge_pages(data_[buffer], static_cast<int64_t>(tensors_[buffer].storage().nbytes()));
-  }
+  const auto empty = [&](c10::Allocator* allocator, c10::DispatchKey key) {
+    return at::detail::empty_strided_generic(values(type.sizes), values(type.strides), allocator,
+                                             c10::DispatchKeySet(key), to_scalar_type(type.dtype));
+  };
+  if (device.is_cpu()) return hold(buffer, empty(host_allocator(), c10::DispatchKey::CPU));
   const c10::DeviceGuard on_device(device);
   c10::OptionalStreamGuard on_stream;
   if (result_stream && result_stream->device() == device && program().buffers[buffer].keeps_address)
     on_stream.reset_stream(*result_stream);
-  hold(buffer, at::detail::empty_strided_generic(
-                   values(type.sizes), values(type.strides), c10::GetAllocator(c10::kCUDA),
-                   c10::DispatchKeySet(c10::DispatchKey::CUDA), to_scalar_type(type.dtype)));
+  hold(buffer, empty(c10::GetAllocator(c10::kCUDA), c10::DispatchKey::CUDA));
 }
 
 void Frame::hold(int buffer, at::Tensor tensor) {

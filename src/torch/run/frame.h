@@ -9,9 +9,9 @@ namespace firesteel {
 
 class Frame {
  public:
-  /// `slots` says where each slot of the call's scratch memory starts.
+  /// `slots` are those of the call's scratch memory.
   Frame(const Executable& executable, std::vector<at::Tensor> inputs, std::span<int64_t> sizes,
-        std::span<std::byte* const> slots);
+        std::span<const std::span<std::byte>> slots);
 
   void run(size_t begin, size_t end);
   void apply(const std::vector<SizeRule>& rules);

@@ -4,18 +4,12 @@
 #include <ATen/Version.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/cpu/Utils.h>
-#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
-#include <mutex>
-
 #include <ATen/Context.h>
-#include "support/numbers.h"
 
 namespace firesteel {
 namespace {
-
-constexpr int64_t kHugePage = int64_t{2} << 20;
 
 std::atomic<bool> cuda_is_emulated = false;
 
@@ -34,20 +28,6 @@ class TorchThreads final : public ThreadPool {
                 "a kernel could not allocate its scratch memory");
   }
 };
-
-struct Pool {
-  std::mutex mutex;
-  std::vector<Arena::Block> blocks;
-};
-
-Pool& pool() {
-  static auto* pool = new Pool();  // programs may outlive static destructors
-  return *pool;
-}
-
-void unmap(Arena::Block block) {
-  if (block.data != nullptr) munmap(block.data, block.bytes);
-}
 
 }  // namespace
 
@@ -77,43 +57,6 @@ const cpu::Machine& host_machine() {
   static const TorchThreads kThreads;
   static const cpu::Machine kMachine{cpu::microkernels_for(host_isa()), kThreads};
   return kMachine;
-}
-
-void prefer_huge_pages(void* data, int64_t bytes) {
-  const auto begin = reinterpret_cast<intptr_t>(data);
-  const int64_t skipped = round_up(begin, kHugePage) - begin;
-  if (bytes - skipped >= kHugePage)
-    madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-}
-
-Arena::Arena(int64_t bytes) {
-  if (bytes == 0) return;
-  {
-    const std::scoped_lock lock(pool().mutex);
-    if (!pool().blocks.empty()) {
-      block_ = pool().blocks.back();
-      pool().blocks.pop_back();
-    }
-  }
-  if (block_.bytes >= bytes) return;
-  unmap(std::exchange(block_, {}));
-  bytes = round_up(bytes, kHugePage);
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  TORCH_CHECK_WITH(OutOfMemoryError, data != MAP_FAILED, "not enough memory: a compiled graph needs ", bytes,
-                   " bytes for its intermediate results");
-  prefer_huge_pages(data, bytes);
-  block_ = {static_cast<std::byte*>(data), bytes};
-}
-
-Arena::~Arena() {
-  if (block_.data == nullptr) return;
-  const std::scoped_lock lock(pool().mutex);
-  pool().blocks.push_back(block_);
-}
-
-void Arena::trim() {
-  const std::scoped_lock lock(pool().mutex);
-  for (const Block& block : std::exchange(pool().blocks, {})) unmap(block);
 }
 
 }  // namespace firesteel

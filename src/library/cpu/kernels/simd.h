@@ -87,6 +87,13 @@ inline Floats interleaved(Floats a, Floats b) {
   return shuffle<[](int lane) { return (lane + kHalf * kLanes) / 2 + lane % 2 * kLanes; }>(a, b);
 }
 
+inline Floats evens(Floats a, Floats b) {
+  return shuffle<[](int lane) { return 2 * lane; }>(a, b);
+}
+inline Floats odds(Floats a, Floats b) {
+  return shuffle<[](int lane) { return 2 * lane + 1; }>(a, b);
+}
+
 /// Replaces the lanes of `into` whose bits are set. Memory under the others is not touched.
 inline Floats load_lanes(Floats into, const float* source, uint32_t lanes) {
 #if defined(__AVX512F__)
@@ -99,6 +106,19 @@ inline Floats load_lanes(Floats into, const float* source, uint32_t lanes) {
     if ((lanes >> lane & 1) != 0) into[lane] = source[lane];
   }
   return into;
+#endif
+}
+
+inline void store_lanes(float* target, Floats vector, uint32_t lanes) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(target, static_cast<__mmask16>(lanes), vector);
+#elif defined(__AVX2__)
+  const Ints mask = (Ints{} + static_cast<int32_t>(lanes)) << (31 - lane_numbers());
+  _mm256_maskstore_ps(target, reinterpret_cast<__m256i>(mask), vector);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if ((lanes >> lane & 1) != 0) target[lane] = vector[lane];
+  }
 #endif
 }
 
