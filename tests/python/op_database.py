@@ -25,6 +25,8 @@ from oracle import assert_same, assert_same_gradients
 # Their results are unspecified (as for a zero divisor on CUDA), their samples are sparse, or they
 # bypass the dispatcher.
 UNCOMPARABLE = ("empty", "new_empty", "resize_", "sparse.", "jiterator", "__rmod__")
+# With channels last, eager's kernels misread operands with other strides, or raise.
+NEED_PLAIN_LAYOUTS = ("flash_attention_for_cpu", "nll_loss", "_batch_norm_with_update")
 PARTS = ["ops", "op-gradients", "errors", "modules", "module-gradients"]
 # The database seeds random ops from Python, which would happen while tracing and not while running.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -130,7 +132,8 @@ def check_op(op, device, dtype, count, gradients=False):
     samples = some_of(op.sample_inputs(device, dtype, requires_grad=gradients), count)
     samples[2::3] = [sample.noncontiguous() for sample in samples[2::3]]
     calls = [(op, arguments_of(x)) for x in samples]
-    calls += [(op, moved) for _, arguments in calls if (moved := with_channels_last(arguments))]
+    if not op.name.endswith(NEED_PLAIN_LAYOUTS):
+        calls += [(op, moved) for _, arguments in calls if (moved := with_channels_last(arguments))]
     return check_calls(f"{op.full_name} {dtype}", calls, gradients)
 
 

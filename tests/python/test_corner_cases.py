@@ -73,3 +73,18 @@ def test_a_graph_is_retained_only_after_some_steps(device):
             loss = compiled(x)
             for left in reversed(range(passes)):
                 assert_same(torch.autograd.grad(loss, x, retain_graph=left > 0), expected)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.avg_pool3d(x, 2),
+        lambda x: F.adaptive_max_pool3d(x, 2),
+        lambda x: F.pad(x[:, :, 0], (1,) * 6, "reflect"),
+        lambda x: F.channel_shuffle(x, 2),
+        lambda x: F.max_pool1d(x[:, :, 0, 0], 2),
+        lambda x: torch.rsub(x, x.contiguous()),
+    ],
+)
+def test_results_of_channels_last_operands_have_eagers_strides(check, fn):
+    check(fn, torch.randn(3, 4, 5, 6, 4).movedim(-1, 1))

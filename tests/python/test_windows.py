@@ -35,8 +35,12 @@ def test_convolution(checked, seed):
         return [draw.choice(choices) for _ in range(rank)]
 
     window, stride, dilation = draw.choice(
-        [(each(3), each(1), each(1)), (each(1), each(1), each(1)), (each(3, 5), each(1, 2), each(1))]
-        + [(each(1, 2, 3, 4, 7), each(1, 1, 2, 3), each(1, 1, 2))]
+        [
+            (each(3), each(1), each(1)),
+            (each(1), each(1), each(1)),
+            (each(3, 5), each(1, 2), each(1)),
+            (each(1, 2, 3, 4, 7), each(1, 1, 2, 3), each(1, 1, 2)),
+        ]
     )
     padding = [
         max(draw.randint(0, k * d // 2), (k * d - size + 1) // 2)

@@ -210,6 +210,17 @@ Tensor shuffle_pixels(Call& call, bool to_space) {
   return reshape(permute(reshape(x, permuted(deep, to_wide)), inverse(to_wide)), sizes);
 }
 
+Tensor shuffle_channels(Call& call) {
+  const Tensor x = call.tensor(0);
+  const int64_t groups = call.fixed(1);
+  require(x.rank() > 2 && groups > 0 && call.assume().below(0, x.numel()) &&
+              call.assume().same(mod(x.size(1), groups), 0),
+          "it needs elements, and groups that divide the channels");
+  Sizes index = indices_over(x.sizes());
+  index[1] = mod(index[1], groups) * floordiv(x.size(1), groups) + floordiv(index[1], groups);
+  return reindex(x, x.sizes(), index);
+}
+
 Sizes suggested_on_cpu(Call& call, const Sizes& sizes) {
   return call.on_cpu() ? strides::suggested(call, sizes) : contiguous_strides(sizes);
 }
@@ -221,9 +232,10 @@ void define_movement(OpTable& table) {
   table.define({"stack"}, stack, stacked_format);
   table.define({"constant_pad_nd"}, pad_with_constant, constant_pad_strides);
   for (const int dims : {1, 2, 3}) {
-    // Without a batch dimension the result is contiguous.
+    // One image without a batch dimension is contiguous. One volume passes for a batch of images.
     const auto rule = [dims](Call& call, const Sizes& sizes) {
-      return std::ssize(sizes) == dims + 2 ? suggested_on_cpu(call, sizes) : contiguous_strides(sizes);
+      return dims == 3 || std::ssize(sizes) == dims + 2 ? suggested_on_cpu(call, sizes)
+                                                        : contiguous_strides(sizes);
     };
     table.define(
         {concat("reflection_pad", dims, 'd')}, [](Call& call) { return pad_with_edge(call, true); }, rule);
@@ -236,6 +248,7 @@ void define_movement(OpTable& table) {
                                                    : strides::suggested(call, sizes);
   });
   table.define({"repeat"}, repeat);
+  table.define({"channel_shuffle"}, shuffle_channels, strides::suggested);
   table.define({"pixel_shuffle"}, [](Call& call) { return shuffle_pixels(call, true); }, strides::suggested);
   table.define({"pixel_unshuffle"}, [](Call& call) { return shuffle_pixels(call, false); }, suggested_on_cpu);
 }

@@ -13,6 +13,7 @@ Sizes elementwise(Call& call, const Sizes& sizes) {
   for (const Value* operand : call.node().operands()) {
     if (!operand->type.is_number) operands.push_back(operand->type);
   }
+  if (call.node().op.starts_with("aten::rsub")) std::ranges::reverse(operands);
   return operands.empty() ? contiguous_strides(sizes) : elementwise_strides(sizes, operands, call.assume());
 }
 

@@ -17,6 +17,9 @@ Windows sliding_windows(Call& call, int count, bool dilated) {
           "there are no channels");
   require(dilated || count == 2 || !call.on_cpu() || !is_half(x.dtype),
           "the CPU has it only in full precision");
+  require(!dilated || count == 2 || x.rank() == 5 || !call.on_cpu() ||
+              suggested_format(x, call.assume()) == MemoryFormat::Contiguous,
+          "the CPU does not take one volume with its second dimension last");
   const Sizes lengths = call.per_dim(1, count);
   const Sizes strides = call.sizes(2).empty() ? lengths : call.per_dim(2, count);
   const Sizes paddings = call.per_dim(3, count);

@@ -100,9 +100,12 @@ Result max_pool1d(Args args) {
     if (!values.empty()) values.insert(values.begin(), neutral);
     return values;
   };
-  return at::max_pool2d(args[0].toTensor().unsqueeze(-2), lifted(1, 1), lifted(2, 1), lifted(3, 0),
-                        lifted(4, 1), args[5].toBool())
-      .squeeze(-2);
+  const at::Tensor& x = args[0].toTensor();
+  const at::Tensor result = at::max_pool2d(x.unsqueeze(-2), lifted(1, 1), lifted(2, 1), lifted(3, 0),
+                                           lifted(4, 1), args[5].toBool())
+                                .squeeze(-2);
+  // Without a gradient, the CPU has a kernel of its own.
+  return x.is_cpu() && !result.requires_grad() ? result.contiguous() : result;
 }
 
 /// By way of a scatter, which checks the labels.
