@@ -15,6 +15,23 @@ std::vector<int64_t> steps_of(const Expr& address, size_t rank) {
   return steps;
 }
 
+/// The dimensions whose index the instruction depends on.
+Dims dims_behind(const Definition& definition, int instruction) {
+  std::vector<bool> is_used(instruction + 1);
+  is_used.back() = true;
+  Dims dims;
+  for (int k = instruction; k >= 0; --k) {
+    if (!is_used[k]) continue;
+    for (const int operand : definition.stage.body[k].operands) is_used[operand] = true;
+    definition.stage.body[k].expr.any_atom([&](const Atom& atom) {
+      if (atom.kind == AtomKind::Data) is_used[atom.id] = true;
+      if (atom.kind == AtomKind::Index) dims.push_back(atom.id);
+      return false;
+    });
+  }
+  return dims;
+}
+
 class Lowerer {
  public:
   Lowerer(const Graph& graph, const Capabilities& capabilities)
@@ -67,6 +84,12 @@ class Lowerer {
     for (const Instruction& load : definition.stage.body) {
       if (load.kind != Instruction::Kind::Load) continue;
       std::vector<int64_t> steps = steps_of(load.expr, definition.extents.size());
+      // A dimension along which an index from data changes moves the address by that index's stride.
+      for (const Term& term : load.expr.terms()) {
+        if (term.atom->kind != AtomKind::Data) continue;
+        for (const int dim : dims_behind(definition, term.atom->id))
+          steps[dim] = std::max(steps[dim], std::abs(term.coefficient));
+      }
       std::pair<int64_t, bool> rank{1, plan_.buffers[load.target].home != Buffer::Home::Input};
       for (size_t dim = 0; dim < steps.size(); ++dim)
         rank.first *= steps[dim] != 0 ? definition.extents[dim].hint() : 1;

@@ -21,7 +21,7 @@ def test_functions_on_ordinary_and_extreme_values(check, dtype):
     check(lambda x: [function(x) for function in functions], x)
 
 
-@pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.erf, torch.sigmoid])
+@pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.erf, torch.sigmoid, torch.sin, torch.cos])
 def test_inlined_functions_are_accurate_to_a_few_last_places(function):
     x = torch.cat(
         [torch.linspace(-85, 85, 200_001), torch.linspace(-5, 5, 200_001), torch.logspace(-30, 0, 999)]
@@ -29,6 +29,27 @@ def test_inlined_functions_are_accurate_to_a_few_last_places(function):
     exact = function(x.double())
     error = (Checked(function, "cpu")(x).compiled(x) - exact) / exact.abs().clamp(min=1e-300)
     assert error.abs().max() < 5e-7
+
+
+@pytest.mark.parametrize("function", [torch.log, torch.log1p, torch.sin, torch.cos])
+def test_inlined_functions_are_accurate_at_every_magnitude(function):
+    x = torch.randint(0, 0x7F800000, (400_000,), dtype=torch.int32).view(torch.float32).sort().values
+    x = torch.cat([x, 1 + torch.linspace(-0.5, 0.5, 99_999), torch.arange(1, 80_000) * (torch.pi / 2)])
+    x = x if function is torch.log else torch.cat([x, -x[x < 1]])
+    exact = function(x.double())
+    error = (Checked(function, "cpu")(x).compiled(x) - exact) / exact.abs().clamp(min=1e-300)
+    assert error.abs().max() < 3e-7
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_remainders_are_exact(checked, dtype):
+    y = torch.randn(4000, dtype=dtype) * 10.0 ** torch.randint(-9, 9, (4000,))
+    near_multiples = y * torch.randint(-(10**6), 10**6, (4000,))
+    run = checked(lambda x, y: (x.fmod(y), x % y, x.fmod(y).signbit()), tolerance=0)
+    for x in (near_multiples, near_multiples.nextafter(y), torch.randn_like(y) * y * 9, y.flip(0) + 1):
+        run(x, y)
+    edges = torch.tensor(EDGES[:7], dtype=dtype)
+    checked(torch.fmod, tolerance=0)(edges[:, None], edges)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -39,6 +39,24 @@ Value* Arithmetic::spread(Value* value, int lanes) {
   return lane_count(value) >= lanes ? value : ir_.CreateVectorSplat(lanes, value);
 }
 
+Value* Arithmetic::either(Value* condition, FunctionRef<Value*()> if_so, FunctionRef<Value*()> if_not) {
+  llvm::Function* function = ir_.GetInsertBlock()->getParent();
+  const auto new_block = [&] { return llvm::BasicBlock::Create(function->getContext(), "", function); };
+  const std::array starts{new_block(), new_block()};
+  llvm::BasicBlock* after = new_block();
+  ir_.CreateCondBr(condition, starts[0], starts[1]);
+  llvm::PHINode* result = nullptr;
+  for (llvm::BasicBlock* start : starts) {
+    ir_.SetInsertPoint(start);
+    Value* value = start == starts[0] ? if_so() : if_not();
+    if (result == nullptr) result = llvm::PHINode::Create(value->getType(), 2, "", after);
+    result->addIncoming(value, ir_.GetInsertBlock());
+    ir_.CreateBr(after);
+  }
+  ir_.SetInsertPoint(after);
+  return result;
+}
+
 Value* Arithmetic::slice(Value* vector, int first, int count) {
   if (count == lane_count(vector)) return vector;
   if (count == 1) return ir_.CreateExtractElement(vector, first);

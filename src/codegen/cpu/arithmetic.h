@@ -7,6 +7,7 @@
 
 #include "ir/number.h"
 #include "library/cpu/microkernels.h"
+#include "support/function_ref.h"
 
 namespace firesteel::cpu {
 
@@ -33,6 +34,8 @@ class Arithmetic {
   Value* cast(Value* value, DType from, DType to);
   /// `count` lanes from `first` on.
   Value* slice(Value* vector, int first, int count);
+  /// A branch, so only one side is computed.
+  Value* either(Value* condition, FunctionRef<Value*()> if_so, FunctionRef<Value*()> if_not);
 
  private:
   Value* on_floats(ScalarOp op, DType dtype, const std::vector<Value*>& x);
@@ -43,9 +46,16 @@ class Arithmetic {
   Value* fma(Value* a, Value* b, Value* c);
   Value* polynomial(Value* x, std::span<const float> coefficients);
   Value* exp(Value* x);
+  Value* log(Value* x);
+  Value* log1p(Value* x);
+  Value* sine(Value* x, bool is_cosine);
+  Value* remainder(Value* x, Value* y, DType dtype);
+  /// Whether the magnitude is below the limit in all lanes.
+  Value* all_below(Value* x, double limit);
   Value* odd_rational(Value* x, float limit, std::span<const float> numerator,
                       std::span<const float> denominator);
   Value* math_function(ScalarOp op, DType dtype, const std::vector<Value*>& x);
+  Value* call_library(ScalarOp op, DType dtype, const std::vector<Value*>& x);
   Value* call_in_parts(const std::string& name, int lanes, const std::vector<Value*>& x);
 
   llvm::IRBuilder<>& ir_;

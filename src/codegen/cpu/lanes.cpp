@@ -185,24 +185,6 @@ Value* LaneEmitter::spaced_mask(Value* mask, int stride) {
                    arithmetic_.spread(ir_.getFalse(), lanes()));
 }
 
-Value* LaneEmitter::either(Value* condition, FunctionRef<Value*()> if_so, FunctionRef<Value*()> if_not) {
-  llvm::Function* function = ir_.GetInsertBlock()->getParent();
-  const auto new_block = [&] { return llvm::BasicBlock::Create(function->getContext(), "", function); };
-  const std::array starts{new_block(), new_block()};
-  llvm::BasicBlock* after = new_block();
-  ir_.CreateCondBr(condition, starts[0], starts[1]);
-  llvm::PHINode* result = nullptr;
-  for (llvm::BasicBlock* start : starts) {
-    ir_.SetInsertPoint(start);
-    Value* value = start == starts[0] ? if_so() : if_not();
-    if (result == nullptr) result = llvm::PHINode::Create(value->getType(), 2, "", after);
-    result->addIncoming(value, ir_.GetInsertBlock());
-    ir_.CreateBr(after);
-  }
-  ir_.SetInsertPoint(after);
-  return result;
-}
-
 /// Padding and resampling take elements that lie near each other. Two loads and a permutation get
 /// those several times faster than a gather.
 Value* LaneEmitter::gather(Value* base, DType dtype, Value* offsets, Value* mask, bool may_be_near) {
@@ -240,7 +222,7 @@ Value* LaneEmitter::gather(Value* base, DType dtype, Value* offsets, Value* mask
                              type);
   };
   Value* are_near = ir_.CreateICmpULT(last, ConstantInt::get(last->getType(), uint64_t{2} * kLanes));
-  return either(ir_.CreateAnd(ir_.CreateOrReduce(mask), are_near), permuted, one_by_one);
+  return arithmetic_.either(ir_.CreateAnd(ir_.CreateOrReduce(mask), are_near), permuted, one_by_one);
 }
 
 /// As in a reflection or a roll, away from the ends.
@@ -278,8 +260,9 @@ Value* LaneEmitter::load(Value* base, DType dtype, const Expr& offset, Value* ma
     Value* first = ir_.CreateExtractElement(offsets, uint64_t{0});
     Value* adjacent =
         ir_.CreateAdd(arithmetic_.spread(first, lanes()), lane_numbers(first->getType(), lanes()));
-    bits = either(ir_.CreateOrReduce(ir_.CreateAnd(mask, ir_.CreateICmpNE(offsets, adjacent))), apart,
-                  [&] { return read(element_address(base, dtype, first), dtype, lanes(), mask); });
+    bits = arithmetic_.either(
+        ir_.CreateOrReduce(ir_.CreateAnd(mask, ir_.CreateICmpNE(offsets, adjacent))), apart,
+        [&] { return read(element_address(base, dtype, first), dtype, lanes(), mask); });
   }
   return from_memory(bits, dtype);
 }

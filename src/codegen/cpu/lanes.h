@@ -48,7 +48,6 @@ class LaneEmitter {
   Value* symbol(const Atom& atom, llvm::Type* type);
   Value* floor_divide(const Atom& division, Value* dividend, Value* divisor);
   Value* read(Value* address, DType dtype, int count, Value* mask);
-  Value* either(Value* condition, FunctionRef<Value*()> if_so, FunctionRef<Value*()> if_not);
   bool is_mostly_adjacent(const Expr& offset) const;
   Value* gather(Value* base, DType dtype, Value* offsets, Value* mask, bool may_be_near);
   void write(Value* address, DType dtype, Value* bits, Value* mask);

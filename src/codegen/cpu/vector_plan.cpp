@@ -203,10 +203,10 @@ class Planner {
     const double share = loop.is_constant() || steps(loop) == 0
                              ? 1
                              : static_cast<double>(ceil_div(extent_of(loop).hint(), native_)) / steps(loop);
-    // An update loads the element too.
-    const double store =
-        (stage.form == Stage::Form::Scatter && stage.combiner != Combiner::Replace ? 4 : 1.5) *
-        access_cost(stage.buffer, stage.offset, loop, across_rows, varies);
+    // Scattering the lanes costs more than gathering them, and an update loads the element too.
+    const double access = access_cost(stage.buffer, stage.offset, loop, across_rows, varies);
+    const bool updates = stage.form == Stage::Form::Scatter && stage.combiner != Combiner::Replace;
+    const double store = access * ((access >= native_ ? 3 : 1.5) + (updates ? 1.5 : 0));
     if (stage.form != Stage::Form::Reduce)
       return steps(stage.loops) * steps(stage.folded) * share * (body + store);
     constexpr double kAcrossLanes = 12;

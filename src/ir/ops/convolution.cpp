@@ -85,8 +85,15 @@ Tensor transposed(Call& call, Tensor x, Tensor weight) {
   return with_bias(call, transposed_by_own_kernels(call, x, weight, windows, groups, sizes));
 }
 
+/// Only an input's layout is known here: what we compute ourselves lies as suits our kernels.
+bool has_channels_last(Call& call) {
+  const Value* source = call.tensor(kInput).value;
+  while (const Node* view = as_view(source)) source = view->operand(0);
+  return source->producer == nullptr && call.type(kInput).strides[1] == 1 && call.type(kInput).sizes[1] != 1;
+}
+
 /// Whether the windows cover the image like tiles, and are then better copied out for a plain matrix product.
-bool suits_patches(const Call& call, Tensor x, Tensor weight, const Windows& windows) {
+bool suits_patches(Call& call, Tensor x, Tensor weight, const Windows& windows) {
   const bool is_one_window =
       std::ranges::equal(std::span(x.sizes()).subspan(1), std::span(weight.sizes()).subspan(1));
   const auto tiles = [&](const Window& window) {
@@ -99,18 +106,15 @@ bool suits_patches(const Call& call, Tensor x, Tensor weight, const Windows& win
     return is_half(weight.dtype()) && !divide_exactly(weight.size(1), 8) &&
            divide_exactly(product(std::span(weight.sizes()).subspan(1)), 8);
   }
-  // Ours would gather the lanes of a longer stride one by one.
-  return (is_one_window || windows.back().stride.hint() > 2) && has_own_matrix_kernels(call, weight.dtype());
+  // Ours would gather the lanes of a longer stride one by one, and transpose channels that lie last.
+  return (is_one_window || windows.back().stride.hint() > 2 || has_channels_last(call)) &&
+         has_own_matrix_kernels(call, weight.dtype());
 }
 
-/// Only an input's layout is known here: what we compute ourselves lies as suits our kernels.
 bool suits_loops(Call& call) {
   constexpr int64_t kMostTaps = 9;
-  const Value* source = call.tensor(kInput).value;
-  while (const Node* view = as_view(source)) source = view->operand(0);
   const Expr taps = product(std::span(call.type(kWeight).sizes).subspan(1));
-  return source->producer == nullptr && call.type(kInput).strides[1] == 1 &&
-         call.type(kInput).sizes[1] != 1 && taps.is_constant() && taps.constant() <= kMostTaps;
+  return has_channels_last(call) && taps.is_constant() && taps.constant() <= kMostTaps;
 }
 
 Tensor forward(Call& call) {

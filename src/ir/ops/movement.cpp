@@ -47,6 +47,14 @@ Sizes stacked_format(Call& call, const Sizes& sizes) {
   return strides;
 }
 
+/// Whether it is, but for a cast, the result of an elementary function.
+bool is_costly(Tensor part) {
+  const Node* map = made_by(part.value, Primitive::Map);
+  if (map == nullptr) return false;
+  if (scalar_op_of(*map) == ScalarOp::Cast) return is_costly(part.builder->wrap(map->operand(1)));
+  return info(scalar_op_of(*map)).cost > info(ScalarOp::Div).cost;
+}
+
 Tensor concatenate(Call& call, Tensors parts, int dim, const StrideRule& stride_rule) {
   DType dtype = parts[0].dtype();
   for (const Tensor& part : parts) dtype = promote(dtype, part.dtype());
@@ -64,7 +72,8 @@ Tensor concatenate(Call& call, Tensors parts, int dim, const StrideRule& stride_
   // That pays where the result is small, or the parts share its rows.
   constexpr int64_t kSmall = 4096;
   constexpr size_t kFewParts = 4;
-  const bool shares_rows = parts.size() == 2 && dim == parts[0].rank() - 1;
+  const bool shares_rows = parts.size() == 2 && dim == parts[0].rank() - 1 &&
+                           (call.generates_cuda() || std::ranges::none_of(parts, is_costly));
   const bool choose =
       shares_rows || parts.size() == 1 || (parts.size() <= kFewParts && product(sizes).hint() <= kSmall);
   std::vector<Piece> pieces;

@@ -1,4 +1,4 @@
-// Float32 approximations of exp, tanh and erf, shared by generated code and the microkernels.
+// Float32 approximations of elementary functions, shared by generated code and the microkernels.
 // The coefficients, lowest power first, are minimax fits of the relative error.
 #pragma once
 
@@ -14,6 +14,17 @@ inline constexpr float kLn2High = 0.693145751953125F;  // few enough bits that n
 inline constexpr float kLn2Low = 1.428606820e-06F;
 inline constexpr float kExpUnderflow = -104.0F;
 inline constexpr float kExpOverflow = 89.0F;
+
+// log(1 + f) = f + f^2 * P(f), where 1 + f lies between the square roots of a half and of two.
+inline constexpr std::array kLogPolynomial = {-4.999999160e-01F, 3.333395029e-01F,  -2.500175556e-01F,
+                                              1.996206937e-01F,  -1.657049797e-01F, 1.491799520e-01F,
+                                              -1.430761332e-01F, 8.734896553e-02F};
+
+// sin(r) = r + r^3 * P(r^2), where r = x - n * pi and |r| <= 1.59.
+inline constexpr std::array kSinePolynomial = {-1.666665880e-01F, 8.333045656e-03F, -1.980800972e-04F,
+                                               2.602099840e-06F};
+inline constexpr std::array kPiInParts = {0x1.921fb6p+1F, -0x1.777a5cp-24F, -0x1.ee59dap-49F};
+inline constexpr float kSineLimit = 0x1p17F;  // of x, past which the rounding of x / pi matters
 
 /// x * P(x^2) / Q(x^2) within the limit, and +-1 beyond it. The error is below 4e-7.
 template <size_t kTerms>

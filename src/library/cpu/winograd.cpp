@@ -59,7 +59,7 @@ class Winograd {
 
   /// For one group, on one thread.
   int64_t cycles(int64_t rows, int64_t vectors) const {
-    constexpr int64_t kFilterCycles = 70;
+    constexpr int64_t kFilterCycles = 100;  // with the wait for them from memory
     // Short rows of squares fill a vector in more steps.
     const int64_t runs = ceil_div(kernels_.lanes, squares_[2]) + 1;
     const int64_t window_cycles = 40 + 10 * runs;
@@ -306,10 +306,10 @@ bool suits_winograd(const Machine& machine, const Convolution& convolution) {
       geometry.result[0] != 1 || geometry.padding[0] != 0)
     return false;
   constexpr int64_t kPackCycles = 40;
-  const int64_t vectors =
-      ceil_div(input.sizes[0] * geometry.result[1] * geometry.result[2], machine.kernels.lanes);
-  const int64_t directly =
-      weight.sizes[1] * vectors * (weight.sizes[0] / geometry.groups * 9 / 2 + kPackCycles);
+  const int64_t positions =
+      std::max(input.sizes[0] * geometry.result[1] * geometry.result[2], machine.kernels.lanes);
+  const int64_t directly = weight.sizes[1] * positions *
+                           (weight.sizes[0] / geometry.groups * 9 / 2 + kPackCycles) / machine.kernels.lanes;
   return Winograd(machine, convolution).cycles() * 9 < directly * 8;
 }
 
