@@ -282,7 +282,7 @@ class Emitter {
                      wide, dtype));
   }
 
-  Partial combine(Combiner combiner, DType dtype, Partial a, Partial b) {
+  Partial combine(Combiner combiner, DType dtype, Partial a, Partial b, bool b_is_later = false) {
     if (!finds_position(combiner)) return {math_.apply(info(combiner).op, dtype, dtype, {a.value, b.value})};
     const auto test = [&](ScalarOp op, Value* x, Value* y) {
       return math_.apply(op, dtype, DType::Bool, {x, y});
@@ -292,9 +292,11 @@ class Emitter {
       return ir_.CreateOr(
           only_nan, combiner == Combiner::ArgMax ? test(ScalarOp::Less, y, x) : test(ScalarOp::Less, x, y));
     };
-    Value* wins_tie =
-        ir_.CreateAnd(ir_.CreateNot(beats(a.value, b.value)), ir_.CreateICmpSLT(b.position, a.position));
-    Value* takes_b = ir_.CreateOr(beats(b.value, a.value), wins_tie);
+    Value* takes_b = beats(b.value, a.value);
+    if (!b_is_later) {
+      takes_b = ir_.CreateOr(takes_b, ir_.CreateAnd(ir_.CreateNot(beats(a.value, b.value)),
+                                                    ir_.CreateICmpSLT(b.position, a.position)));
+    }
     return {ir_.CreateSelect(takes_b, b.value, a.value), ir_.CreateSelect(takes_b, b.position, a.position)};
   }
 
@@ -327,19 +329,27 @@ class Emitter {
                                last.op == ScalarOp::Mul && is_float(running) && running == last.dtype;
     llvm::AllocaInst* value =
         variable(math_.spread(math_.constant(identity_of(stage.combiner, running), running), lanes));
-    llvm::AllocaInst* position = tracks ? variable(math_.spread(ir_.getInt64(INT64_MAX), lanes)) : nullptr;
+    // If nothing beats the identity, the first element is as good as any.
+    llvm::Type* position_type =
+        stage.position.range().within(0, INT32_MAX) ? ir_.getInt32Ty() : ir_.getInt64Ty();
+    llvm::AllocaInst* position =
+        tracks ? variable(math_.spread(llvm::ConstantInt::get(position_type, 0), lanes)) : nullptr;
     const auto current = [&] { return Partial{get(value), tracks ? get(position) : nullptr}; };
 
     constexpr int64_t kUnrolledCost = 200;
     constexpr int64_t kMostCopies = 9;
     nest(plan.folded, plan.lanes, std::min(kUnrolledCost / stage.body_cost(), kMostCopies), [&] {
       Partial next{math_.spread(math_.cast(emit_body(stage), last.dtype, running), lanes)};
-      if (tracks) next.position = math_.spread(as_int64(at_.index(stage.position)), lanes);
+      if (tracks) {
+        Value* index = at_.index(stage.position);
+        next.position = math_.spread(
+            ir_.CreateSExtOrTrunc(index, index->getType()->getWithNewType(position_type)), lanes);
+      }
       const Partial old = current();
       const auto factor = [&](int k) { return at_.instructions()[last.operands[k]]; };
       next = sums_products
                  ? Partial{math_.apply(ScalarOp::Fma, running, running, {factor(0), factor(1), old.value})}
-                 : combine(stage.combiner, running, old, next);
+                 : combine(stage.combiner, running, old, next, plan.folded == stage.folded);
       const auto update = [&](llvm::AllocaInst* slot, Value* fresh, Value* before) {
         ir_.CreateStore(folds_lanes && at_.tail() ? ir_.CreateSelect(at_.tail(), fresh, before) : fresh,
                         slot);
@@ -350,7 +360,7 @@ class Emitter {
     });
     if (stage.form == Stage::Form::Scan) return;
     const Partial result = folds_lanes ? combine_lanes(stage.combiner, running, current()) : current();
-    write(stage, tracks ? result.position : math_.cast(result.value, running, last.dtype));
+    write(stage, tracks ? as_int64(result.position) : math_.cast(result.value, running, last.dtype));
   }
 
   // Bodies.

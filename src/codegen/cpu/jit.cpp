@@ -177,7 +177,7 @@ std::shared_ptr<const LoadedKernel> Jit::bind(const NamedKernel& named, std::sha
   const auto compiled = std::make_shared<CompiledKernel>();
   compiled->code = std::move(code);
   compiled->units = product(plan.unit_counts());
-  compiled->cycles = estimate_cycles(kernel, isa_);
+  compiled->cycles = estimate_cycles(kernel, plan, isa_);
   compiled->scratch_bytes = scratch_layout(kernel, plan).back();
   if (kernel.is_epilogue) {
     compiled->epilogue = address.toPtr<EpilogueFunction>();

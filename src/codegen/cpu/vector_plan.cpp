@@ -95,10 +95,19 @@ class Planner {
                             int64_t{registers} * native_));
   }
 
+  /// A long chain of dependent steps needs a second one beside it. That is not worth compiling for few
+  /// elements.
+  int registers_for_body(const Stage& stage) const {
+    constexpr int64_t kLongBody = 50;
+    constexpr double kManyElements = 1 << 16;
+    const double elements = steps(kernel_.rows) * steps(stage.loops) * steps(stage.folded);
+    return stage.body_cost() >= kLongBody && elements >= kManyElements ? 2 : 1;
+  }
+
   static int registers_for(const Stage& stage, int most) {
     constexpr int64_t kLightBody = 12;
     return stage.form != Stage::Form::Map && stage.form != Stage::Form::Scatter &&
-                   stage.body_cost() <= kLightBody && !finds_position(stage.combiner)
+                   stage.body_cost() <= kLightBody
                ? most
                : 1;
   }
@@ -107,7 +116,7 @@ class Planner {
     if (loop.is_constant()) return;
     move_last(plan.loops, loop);
     move_last(plan.folded, loop);
-    plan.lanes = {loop, lanes_for(loop, registers_for(stage, 2))};
+    plan.lanes = {loop, lanes_for(loop, std::max(registers_for(stage, 2), registers_for_body(stage)))};
   }
 
   void vectorize_across(VectorPlan& plan, const Expr& along, const Expr& across) const {
@@ -117,6 +126,7 @@ class Planner {
     constexpr double kLongColumn = 32;
     int registers = 1;
     for (const Stage& stage : kernel_.stages) {
+      if (plan.strip == 0) registers = std::max(registers, registers_for_body(stage));
       if (steps(stage.folded) >= kLongColumn) registers = std::max(registers, registers_for(stage, 4));
     }
     plan.row_lanes = {along, lanes_for(along, registers)};
@@ -237,11 +247,17 @@ Sizes VectorPlan::unit_counts() const {
 
 VectorPlan plan_vectors(const Kernel& kernel, Isa isa) { return Planner(kernel, isa).plan(); }
 
-Expr estimate_cycles(const Kernel& kernel, Isa isa) {
-  Expr per_row = 0;
-  for (const Stage& stage : kernel.stages)
-    per_row += trip_count(stage.loops) * trip_count(stage.folded) * stage.body_cost();
-  return floordiv(trip_count(kernel.rows) * per_row, native_lanes(isa));
+Expr estimate_cycles(const Kernel& kernel, const VectorPlan& plan, Isa isa) {
+  Expr cycles = 0;
+  for (size_t k = 0; k < kernel.stages.size(); ++k) {
+    const Stage& stage = kernel.stages[k];
+    // A short loop leaves lanes idle.
+    const Lanes& lanes = plan.row_lanes.count > 1 ? plan.row_lanes : plan.stages[k].lanes;
+    cycles += floordiv(
+        trip_count(kernel.rows) * trip_count(stage.loops) * trip_count(stage.folded) * stage.body_cost(),
+        std::clamp<int64_t>(extent_of(lanes.loop).hint(), 1, native_lanes(isa)));
+  }
+  return cycles;
 }
 
 }  // namespace firesteel::cpu

@@ -41,7 +41,7 @@ int native_lanes(Isa isa);
 
 VectorPlan plan_vectors(const Kernel& kernel, Isa isa);
 /// Roughly how many cycles the whole kernel takes.
-Expr estimate_cycles(const Kernel& kernel, Isa isa);
+Expr estimate_cycles(const Kernel& kernel, const VectorPlan& plan, Isa isa);
 
 /// Strides up to this are read as a wider vector and shuffled.
 inline constexpr int64_t kMaxShuffledStride = 4;
