@@ -32,20 +32,23 @@ class Explanation:
 
 
 def settings_of(fn: Callable[..., Any]) -> dict[str, Any]:
-    """The mode and options that `fn` was compiled with, if it was."""
+    """The mode, the options and `dynamic` that `fn` was compiled with, if it was."""
     context = getattr(fn, "dynamo_ctx", None)
     if context is None and hasattr(fn, "_torchdynamo_orig_callable"):
         context = inspect.getclosurevars(fn).nonlocals.get("self")
     inner: Any = getattr(context, "callback", None)
     while hasattr(inner, "_torchdynamo_orig_backend"):
         inner = inner._torchdynamo_orig_backend
-    return dict(inner.kwargs) if getattr(inner, "compiler_fn", None) is backend else {}
+    return (
+        {**inner.kwargs, "dynamic": inner.dynamic} if getattr(inner, "compiler_fn", None) is backend else {}
+    )
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Compiles `fn` afresh, calls it once with these arguments, and reports what was built."""
 
     settings = settings_of(fn)
+    dynamic = bool(settings.pop("dynamic", False))
 
     # To Dynamo a new function is a new backend, for which it has compiled nothing yet.
     def fresh_backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -57,5 +60,5 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         {"isolate_recompiles"} & {*inspect.signature(torch.compile).parameters}, True
     )
     with recording() as graphs:
-        torch.compile(fn, backend=fresh_backend, dynamic=False, **apart)(*args, **kwargs)
+        torch.compile(fn, backend=fresh_backend, dynamic=dynamic, **apart)(*args, **kwargs)
     return Explanation(graphs)

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import subprocess
@@ -183,3 +184,16 @@ def test_a_program_keeps_no_argument_alive():
     del x
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize(
+    "compiler", [functools.partial(torch.compile, backend="firesteel"), firesteel.compile]
+)
+def test_explain_keeps_sizes_dynamic_if_they_were_compiled_so(compiler):
+    def loops(dynamic):
+        return firesteel.explain(compiler(lambda x: x.sin(), dynamic=dynamic), torch.randn(37)).text(
+            loops=True
+        )
+
+    assert "<37>" in loops(False)
+    assert "<37>" not in loops(True)
