@@ -66,6 +66,21 @@ TEST_P(OnEachIsa, CodeUsesTheWidestRegisters) {
 }
 #endif
 
+/// They keep every sum exact.
+std::vector<float> small_integers(int64_t count, int64_t period) {
+  std::vector<float> values(count);
+  for (int64_t k = 0; k < count; ++k) values[k] = static_cast<float>(k % period) - 3;
+  return values;
+}
+
+void add_tile(const Tile& tile, float* matrix, int64_t stride) {
+  for (int64_t row = tile.row_begin; row < tile.row_end && tile.ahead == nullptr; ++row) {
+    for (int64_t column = tile.column_begin; column < tile.column_end; ++column)
+      matrix[row * stride + column] +=
+          tile.data[(row - tile.row_begin) * tile.stride + column - tile.column_begin];
+  }
+}
+
 TEST_P(OnEachIsa, AProductDeliversEachElementOnce) {
   const CallingThread thread;
   for (const std::array<int64_t, 3>& shape :
@@ -73,11 +88,8 @@ TEST_P(OnEachIsa, AProductDeliversEachElementOnce) {
     const int64_t rows = shape[0];
     const int64_t depth = shape[1];
     const int64_t columns = shape[2];
-    // Small integers keep every sum exact.
-    std::vector<float> a(rows * depth);
-    std::vector<float> b(depth * columns);
-    for (size_t k = 0; k < a.size(); ++k) a[k] = static_cast<float>(k % 7) - 3;
-    for (size_t k = 0; k < b.size(); ++k) b[k] = static_cast<float>(k % 11) - 5;
+    const std::vector<float> a = small_integers(rows * depth, 7);
+    const std::vector<float> b = small_integers(depth * columns, 11);
     std::vector<float> expected(rows * columns);
     for (int64_t place = 0; place < rows * columns; ++place) {
       for (int64_t k = 0; k < depth; ++k)
@@ -85,16 +97,73 @@ TEST_P(OnEachIsa, AProductDeliversEachElementOnce) {
     }
     std::vector<float> delivered(rows * columns);
     matmul({microkernels_for(GetParam()), thread}, {a.data(), DType::F32, {1, rows, depth}, {0, depth, 1}},
-           {b.data(), DType::F32, {1, depth, columns}, {0, 1, depth}}, [&](const Tile& tile) {
-             if (tile.ahead != nullptr) return;
-             for (int64_t row = tile.row_begin; row < tile.row_end; ++row) {
-               for (int64_t column = tile.column_begin; column < tile.column_end; ++column) {
-                 delivered[row * columns + column] +=
-                     tile.data[(row - tile.row_begin) * tile.stride + column - tile.column_begin];
-               }
-             }
-           });
+           {b.data(), DType::F32, {1, depth, columns}, {0, 1, depth}},
+           [&](const Tile& tile) { add_tile(tile, delivered.data(), columns); });
     EXPECT_EQ(delivered, expected);
+  }
+}
+
+/// Shares work out as among that many threads.
+class ManyThreads final : public ThreadPool {
+ public:
+  explicit ManyThreads(int64_t count) : count_(count) {}
+  int64_t size() const override { return count_; }
+  void run(int64_t count, FunctionRef<void(int64_t)> task) const override {
+    EXPECT_LE(count, count_);
+    CallingThread().run(count, task);
+  }
+
+ private:
+  int64_t count_;
+};
+
+TEST_P(OnEachIsa, AConvolutionDeliversEachElementOnce) {
+  struct Case {
+    int64_t images, groups, inputs, outputs, height, width, window, stride;
+  };
+  for (const auto [images, groups, inputs, outputs, height, width, window, stride] :
+       {Case{2, 1, 33, 29, 19, 23, 3, 1},
+        {1, 1, 40, 150, 9, 11, 3, 1},
+        {3, 3, 17, 16, 13, 6, 3, 1},
+        {2, 37, 1, 1, 23, 35, 5, 1},
+        {1, 9, 1, 1, 75, 77, 3, 2},
+        {2, 1, 3, 20, 37, 41, 7, 2},
+        {3, 2, 24, 50, 7, 9, 1, 1}}) {
+    const int64_t padding = window / 2;
+    const ConvolutionGeometry geometry{{1, stride, stride},
+                                       {0, padding, padding},
+                                       {1, 1, 1},
+                                       {1, (height - 1) / stride + 1, (width - 1) / stride + 1},
+                                       groups};
+    const int64_t positions = geometry.result[1] * geometry.result[2];
+    const int64_t taps = window * window;
+    const int64_t plane = height * width;
+    const std::vector<float> x = small_integers(images * groups * inputs * plane, 7);
+    const std::vector<float> w = small_integers(groups * outputs * inputs * taps, 11);
+    std::vector<float> expected(images * groups * outputs * positions);
+    for (int64_t place = 0; place < std::ssize(expected); ++place) {
+      const int64_t row = place / positions;
+      for (int64_t k = 0; k < inputs * taps; ++k) {
+        const int64_t down = place % positions / geometry.result[2] * stride + k % taps / window - padding;
+        const int64_t across = place % geometry.result[2] * stride + k % window - padding;
+        if (down < 0 || down >= height || across < 0 || across >= width) continue;
+        expected[place] += w[row % (groups * outputs) * inputs * taps + k] *
+                           x[(row / outputs * inputs + k / taps) * plane + down * width + across];
+      }
+    }
+    for (const int64_t threads : {1, 2, 7, 64}) {
+      std::vector<float> delivered(expected.size());
+      convolution({microkernels_for(GetParam()), ManyThreads(threads)},
+                  {x.data(),
+                   DType::F32,
+                   {images, groups * inputs, 1, height, width},
+                   {groups * inputs * plane, plane, plane, width, 1}},
+                  {w.data(), DType::F32, {groups * outputs, inputs, 1, window, window}}, geometry,
+                  [&](const Tile& tile) {
+                    add_tile(tile, &delivered[tile.batch * groups * outputs * positions], positions);
+                  });
+      EXPECT_EQ(delivered, expected);
+    }
   }
 }
 
