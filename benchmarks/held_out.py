@@ -77,7 +77,7 @@ def conditional_unet(batch: int) -> Workload:
 
 @workload
 def efficientnet_v2(batch: int) -> Workload:
-    return Workload(timm.create_model("efficientnetv2_rw_t"), lambda: (torch.randn(2 * batch, 3, 224, 224),))
+    return Workload(timm.create_model("tf_efficientnetv2_b0"), lambda: (torch.randn(2 * batch, 3, 224, 224),))
 
 
 @workload

@@ -114,7 +114,7 @@ bool suits_patches(Call& call, Tensor x, Tensor weight, const Windows& windows) 
 bool suits_loops(Call& call) {
   constexpr int64_t kMostTaps = 9;
   const Expr taps = product(std::span(call.type(kWeight).sizes).subspan(1));
-  return has_channels_last(call) && taps.is_constant() && taps.constant() <= kMostTaps;
+  return has_channels_last(call) && taps.hint() <= kMostTaps;
 }
 
 Tensor forward(Call& call) {

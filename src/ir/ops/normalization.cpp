@@ -62,8 +62,7 @@ Results rms_norm(Call& call) {
 Results group_norm(Call& call) {
   const Expr batch = call.integer(3);
   const Expr groups = call.integer(6);
-  // Loops over a number of channels that is not known to divide would be several times slower.
-  const Expr channels = floordiv(call.fixed(4), groups);
+  const Expr channels = floordiv(call.integer(4), groups);
   const Tensor x = reshape(call.floats(0), {batch, groups, channels, call.integer(5)});
   const Moments parts = moments(x, {2, 3});
   const Tensor scale = rsqrt(parts.squared_error / count_of(x, {2, 3}) + call.real(7));
