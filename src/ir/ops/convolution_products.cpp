@@ -105,7 +105,7 @@ Tensor weight_gradient(Call& call, Tensor image, Tensor gradient, const Windows&
   const int count = static_cast<int>(windows.size());
   const Sizes taps = each_of(windows, &Window::length);
   if (groups == 1) {
-    const Expr batch = image.size(0);
+    const Expr& batch = image.size(0);
     const Expr positions = product(each_of(windows, &Window::count));
     const Tensor products = batched_product(
         call, reshape(gradient, {batch, gradient.size(1), positions}),
