@@ -44,12 +44,15 @@ list(FILTER core_sources EXCLUDE REGEX "/src/(torch|symbolic|ir|passes)/|/microk
 add_library(firesteel_core STATIC ${core_sources})
 target_link_libraries(firesteel_core PRIVATE firesteel_llvm PUBLIC firesteel_ir Threads::Threads)
 
-# NVRTC compiles the device library at run time, so it is built in as text.
-set(device_library "${CMAKE_SOURCE_DIR}/src/codegen/cuda/device_library.cuh")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${device_library}")
-file(READ "${device_library}" device_library_text)
-file(CONFIGURE OUTPUT generated/device_library_text.h @ONLY
-     CONTENT "inline constexpr const char* kDeviceLibraryText = R\"cuda(@device_library_text@)cuda\";\n")
+# NVRTC compiles the device libraries at run time, so they are built in as text.
+foreach(name device_library hopper_instructions tile_library)
+  set(library "${CMAKE_SOURCE_DIR}/src/codegen/cuda/${name}.cuh")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${library}")
+  file(READ "${library}" ${name})
+endforeach()
+file(CONFIGURE OUTPUT generated/device_library_text.h @ONLY CONTENT
+     "inline constexpr const char* kDeviceLibraryText = R\"cuda(@device_library@)cuda\";
+inline constexpr const char* kTileLibraryText = R\"cuda(@hopper_instructions@@tile_library@)cuda\";\n")
 target_include_directories(firesteel_core PRIVATE "${CMAKE_BINARY_DIR}/generated")
 
 file(GLOB_RECURSE own_files CONFIGURE_DEPENDS src/*.cpp src/*.h src/*.cuh python/*.py)
@@ -93,12 +96,12 @@ if(FIRESTEEL_TESTS)
   target_link_libraries(core_tests PRIVATE firesteel_core GTest::gmock GTest::gtest_main)
 
   find_package(Boost REQUIRED CONFIG COMPONENTS context)
-  add_library(cuda_emulator MODULE tests/emulator/emulator.cpp)
+  add_library(cuda_emulator MODULE tests/emulator/emulator.cpp tests/emulator/hopper.cpp)
   target_include_directories(cuda_emulator PRIVATE src)
   target_link_libraries(cuda_emulator PRIVATE Boost::context ${CMAKE_DL_LIBS})
   # A misaligned vector, which a GPU refuses, must not pass here either.
   target_compile_definitions(cuda_emulator PRIVATE
-    "FIRESTEEL_KERNEL_COMPILER=\"${CMAKE_CXX_COMPILER} -std=c++20 -w -shared -fPIC -ffp-contract=off \
+    "FIRESTEEL_KERNEL_COMPILER=\"${CMAKE_CXX_COMPILER} -std=c++20 -w -Wno-psabi -shared -fPIC -ffp-contract=off \
 -fsanitize=alignment -fsanitize-undefined-trap-on-error -include '${CMAKE_SOURCE_DIR}/tests/emulator/kernel_environment.h'\"")
   install(TARGETS cuda_emulator DESTINATION firesteel)
 endif()

@@ -92,7 +92,7 @@ class StoredKernels {
 size_t size_of(const Kernel& kernel) {
   size_t size = 0;
   for (const Nest* nest : kernel.nests()) {
-    for (const Stage& stage : nest->stages) size += stage.body.size() + 8;
+    for (const Stage& stage : nest->stages) size += (stage.body.size() + 8) * (nest->source ? 3 : 1);
   }
   return size;
 }
@@ -142,7 +142,8 @@ NamedKernel Generator::named(const Kernel& kernel) const {
   const bool reduces = std::ranges::any_of(
       kernel.stages, [](const Stage& stage) { return stage.form == Stage::Form::Reduce; });
   const Stage::Form form = reduces ? Stage::Form::Reduce : kernel.stages[0].form;
-  return {&kernel, concat("firesteel_", name_of(form), '_', digest(essence(kernel)))};
+  return {&kernel,
+          concat("firesteel_", kernel.source ? "tiles" : name_of(form), '_', digest(essence(kernel)))};
 }
 
 LoadedKernels compile_kernels(const Generator& generator, const std::vector<NamedKernel>& kernels,

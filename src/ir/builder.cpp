@@ -22,13 +22,9 @@ TensorType Builder::type_for(DType dtype, Sizes sizes, std::optional<Sizes> stri
 }
 
 Tensor Builder::emit(Primitive primitive, Attributes args, TensorType type) {
-  Node node{.op = std::string(info(primitive).name),
-            .primitive = primitive,
-            .args = std::move(args),
-            .origin = origin_};
   std::vector<TensorType> types;
   types.push_back(std::move(type));
-  return wrap(graph_.append(std::move(node), std::move(types))->result());
+  return emit_all(primitive, std::move(args), std::move(types))[0];
 }
 
 Tensor Builder::emit(Primitive primitive, Attributes args, DType dtype, Sizes sizes) {
@@ -36,7 +32,16 @@ Tensor Builder::emit(Primitive primitive, Attributes args, DType dtype, Sizes si
 }
 
 Tensors Builder::call_library(std::string op, Attributes args, std::vector<TensorType> types) {
-  Node node{.op = std::move(op), .args = std::move(args), .origin = origin_};
+  return append({.op = std::move(op), .args = std::move(args)}, std::move(types));
+}
+
+Tensors Builder::emit_all(Primitive primitive, Attributes args, std::vector<TensorType> types) {
+  return append({.op = std::string(info(primitive).name), .primitive = primitive, .args = std::move(args)},
+                std::move(types));
+}
+
+Tensors Builder::append(Node node, std::vector<TensorType> types) {
+  node.origin = origin_;
   Tensors results;
   for (Value* result : graph_.append(std::move(node), std::move(types))->results)
     results.push_back(wrap(result));

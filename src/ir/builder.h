@@ -34,6 +34,7 @@ class Builder {
   TensorType type_for(DType dtype, Sizes sizes, std::optional<Sizes> strides = {}) const;
   Tensor emit(Primitive primitive, Attributes args, TensorType type);
   Tensor emit(Primitive primitive, Attributes args, DType dtype, Sizes sizes);
+  Tensors emit_all(Primitive primitive, Attributes args, std::vector<TensorType> types);
   /// Leaves an op to PyTorch's dispatcher, by choice.
   Tensors call_library(std::string op, Attributes args, std::vector<TensorType> types);
   /// Likewise for an op's `out=` form, so that its result goes where the memory plan puts it.
@@ -53,6 +54,8 @@ class Builder {
   bool on_cpu() const { return device_ == "cpu"; }
 
  private:
+  Tensors append(Node node, std::vector<TensorType> types);
+
   Graph& graph_;
   Assumptions& assume_;
   Origin origin_;

@@ -24,7 +24,12 @@ enum class Primitive : uint8_t {
   Restride,     // (source)                             in memory with exactly the result's strides
   Matmul,       // (a[B, M, K], b[B, K, N])             float32
   Convolution,  // (input, weight, stride, padding, dilation, groups)   float32, three spatial dimensions
-  Attention,    // (query, key, value, bias or none, scale, causal)     [B, H, L, D], float32
+  // (input[N, H, W, C], weight[K, R, S, C], stride, padding, dilation)   [N, P, Q, K], float32; CUDA alone
+  PixelConvolution,
+  // (query, key, value, bias or none, scale, causal)   [B, H, L, D], float32. On CUDA a second result may
+  // take the log of each row's total, and an operand may have one entry for all of a batch, of the heads or
+  // of a bias's rows.
+  Attention,
 };
 
 struct PrimitiveInfo {
@@ -49,6 +54,7 @@ inline constexpr std::array kPrimitives = {
     PrimitiveInfo{"prim::restride", "v"},
     PrimitiveInfo{"prim::matmul", "vv"},
     PrimitiveInfo{"prim::convolution", "vvIIIi"},
+    PrimitiveInfo{"prim::pixel_convolution", "vvIII"},
     PrimitiveInfo{"prim::attention", "vvvorb"},
 };
 

@@ -19,6 +19,8 @@ struct Capabilities {
   bool deterministic = false;
   /// CPU tensors get CUDA kernels too. Tests run those on an emulator.
   bool emulates_cuda = false;
+  /// Whether our tile kernels run on a GPU. Asking loads the driver.
+  bool (*runs_tiles)(const std::string& device) = nullptr;
 
   Target target_for(const std::string& device) const {
     return device != "cpu" || emulates_cuda ? Target::Cuda : Target::Cpu;

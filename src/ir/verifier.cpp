@@ -41,7 +41,8 @@ void verify_signature(const Node& node) {
     ensure(matches(node.args[k], signature[std::min(k, signature.size() - 1)]), "argument ", k,
            " is of the wrong kind");
   }
-  ensure(node.results.size() == 1, "it has one result");
+  ensure(node.results.size() == 1 || (node.results.size() == 2 && node.primitive == Primitive::Attention),
+         "it has one result");
 }
 
 void verify_sizes(std::span<const Expr> found, std::span<const Expr> expected) {
@@ -136,6 +137,7 @@ void verify_primitive(const Node& node) {
       return verify_sizes(result.sizes, Sizes{a[0], a[1], result.sizes[2]});
     }
     case Primitive::Convolution: return verify_ranks(node, 5);
+    case Primitive::PixelConvolution:
     case Primitive::Attention: return verify_ranks(node, 4);
     default: return;
   }

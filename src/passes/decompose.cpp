@@ -44,7 +44,10 @@ void decompose(Graph& graph, PassContext& context) {
   const auto lowered = [&](Value* value) {
     return replacements[value->id] ? replacements[value->id] : value;
   };
-  const std::vector<int> uses = count_uses(graph);
+  Uses uses{count_uses(graph), std::vector<std::vector<const Node*>>(graph.value_count())};
+  for (const auto& node : graph.nodes) {
+    for (const Value* operand : node->operands()) uses.readers[operand->id].push_back(node.get());
+  }
   const std::vector<std::unique_ptr<Node>> traced = std::exchange(graph.nodes, {});
   for (const auto& node : traced) {
     for (const Attribute& arg : node->args) {
@@ -56,7 +59,7 @@ void decompose(Graph& graph, PassContext& context) {
 
     Call call(Builder(graph, context.assume, {node->origin.source, node->op, node->origin.is_backward},
                       node->device()),
-              *node, context.capabilities, lowered, uses);
+              *node, context.capabilities, lowered, &uses);
     context.assume.place = [&] { return describe(*node); };
     try {
       const Tensors results = decompose_node(call, lowered);

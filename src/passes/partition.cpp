@@ -1,6 +1,7 @@
 #include "passes/partition.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "ir/copy.h"
@@ -13,6 +14,11 @@ namespace {
 
 bool is_forward(const Value* value) {
   return value->producer == nullptr || !value->producer->origin.is_backward;
+}
+
+const Value* base_of(const Value* value) {
+  while (value->producer != nullptr && is_view(*value->producer)) value = value->producer->operand(0);
+  return value;
 }
 
 /// Whole, a log-softmax would have to be saved. In steps, its input and two numbers a row suffice.
@@ -55,8 +61,10 @@ class Partitioner {
       roles_[output.value->id].leaves_checkpoint = true;
     }
     for (const Value* input : joint.overwritten) roles_[input->id].is_overwritten = true;
-    for (const auto& node : graph_.nodes) {
+for (const auto& node : graph_.nodes) {
+      const bool multiplies = node->op == "aten::mm" || node->op == "aten::addmm" || node->op == "aten::bmm";
       for (Value* operand : node->operands()) {
+        if (multiplies) roles_[base_of(operand)->id].is_factor[node->origin.is_backward] = true;
         if (node->origin.is_backward) {
           need(operand);
         } else if (operand->producer != nullptr &&
@@ -107,6 +115,7 @@ class Partitioner {
     bool is_needed = false;
     bool is_saved_by_eager = false;
     bool leaves_checkpoint = false;
+    std::array<bool, 2> is_factor{};  // of a product, in the forward and in the backward
   };
 
   void need(const Value* value) {
@@ -128,7 +137,14 @@ class Partitioner {
 
   bool may_recompute(const Node& node) const {
     if (node.ordered || !node.mutated_args.empty()) return false;
-    return node.origin.checkpoint != 0 || is_cheap(node, graph_.default_float, context_.assume);
+    return node.origin.checkpoint != 0 ||
+           (is_cheap(node, graph_.default_float, context_.assume) && !is_stored_twice(node.results[0]));
+  }
+
+  /// Both directions need it in memory. On a GPU, a second pass over it would take as long as a product.
+  bool is_stored_twice(const Value* value) const {
+    return roles_[value->id].is_factor == std::array{true, true} &&
+           context_.capabilities.target_for(value->type.device) == Target::Cuda;
   }
 
   int64_t cost_of_saving(const Value* value) const {

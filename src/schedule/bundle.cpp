@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include <ranges>
+#include "ir/tiling.h"
+#include "schedule/materialization.h"
 #include "schedule/plan.h"
 
 namespace firesteel {
@@ -41,6 +43,18 @@ bool fill_apart(const Task& a, const Task& b, const std::vector<Buffer>& buffers
     };
     return range_of(a).high < range_of(b).low || range_of(b).high < range_of(a).low;
   });
+}
+
+/// Products of one left factor, such as a query, a key and a value, can share a launch and its tiling.
+bool are_siblings(const Contraction& a, const Contraction& b) {
+  const auto is_plain = [](const Contraction& each) {
+    return each.kind == Primitive::Matmul && divide_exactly(each.result_sizes[2], kLineAlignment);
+  };
+  const auto runs_along_columns = [](const Contraction& each) {
+    return meets(each.operands[1], LayoutNeed::AlignedLast);
+  };
+  return is_plain(a) && is_plain(b) && a.operands[0] == b.operands[0] &&
+         runs_along_columns(a) == runs_along_columns(b);
 }
 
 class Bundler {
@@ -122,6 +136,11 @@ class Bundler {
     constexpr size_t kMostAlike = 6;  // each adds to the time that compiling takes
     const Task* first = group.tasks[0];
     const Task* task = joiner.tasks[0];
+    if (task->contraction) {
+      constexpr size_t kMostProducts = 4;
+      return first->contraction && group.tasks.size() < kMostProducts &&
+             are_siblings(*first->contraction, *task->contraction);
+    }
     if (device_of(*first) == nullptr || *device_of(*first) != *device_of(*task)) return false;
     return group.instructions + joiner.instructions <= kMaxInstructions &&
            group.reads.size() + group.writes.size() + joiner.reads.size() + joiner.writes.size() <=
@@ -136,7 +155,8 @@ class Bundler {
     constexpr int64_t kSmall = int64_t{1} << 22;
     constexpr size_t kFarthest = 8;
     Group joiner{{&task}, task.reads(), task.writes(), task.instruction_count()};
-    const size_t reach = device_of(task) == nullptr ? 0 : work_of(&task) <= kSmall ? kFarthest : 1;
+    const bool is_on_cuda = !task.call && plan_.buffers[joiner.writes[0]].target == Target::Cuda;
+    const size_t reach = !is_on_cuda ? 0 : work_of(&task) <= kSmall ? kFarthest : 1;
     for (size_t back = 1; back <= std::min(reach, groups_.size()); ++back) {
       Group& group = groups_[groups_.size() - back];
       const bool has_effects = group.tasks[0]->call && group.tasks[0]->call->has_effects;

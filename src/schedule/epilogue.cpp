@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include "ir/tiling.h"
+
 namespace firesteel {
 namespace {
 
 /// The sizes of the result's dimensions that make up a tile's batch, row and column.
 std::array<Sizes, 3> tile_axes(const Contraction& contraction) {
   const Sizes& sizes = contraction.result_sizes;
+  if (contraction.kind == Primitive::PixelConvolution)
+    return {Sizes(), Sizes(sizes.begin(), sizes.end() - 1), {sizes.back()}};
   const auto row = sizes.begin() + (contraction.kind == Primitive::Attention ? 2 : 1);
   return {Sizes(sizes.begin(), row), Sizes{*row}, Sizes(row + 1, sizes.end())};
 }
@@ -57,7 +61,8 @@ bool attach_epilogue(Task& task, Definition consumer, int result, const std::vec
   if (!walk) return false;
   const std::array<Sizes, 3> axes = tile_axes(*task.contraction);
   for (const bool transposed : {false, true}) {
-    if (transposed && task.contraction->kind != Primitive::Matmul) break;
+    if (transposed && (task.contraction->kind != Primitive::Matmul || buffers[result].target == Target::Cuda))
+      break;
     Sizes loops(3);
     Sizes index;
     for (int axis = 0; axis < 3; ++axis) {
@@ -72,12 +77,43 @@ bool attach_epilogue(Task& task, Definition consumer, int result, const std::vec
       if (load.kind == Instruction::Kind::Load && load.target == result) load.target = task.tile;
     }
     consumer.is_plain_copy = false;
+    consumer.tile_binding = std::move(binding);
     task.definitions = {std::move(consumer)};
-    task.tile_binding = std::move(binding);
     task.tile_loops = std::move(loops);
     return true;
   }
   return false;
+}
+
+bool extend_epilogue(Task& task, Definition consumer, const std::vector<Buffer>& buffers) {
+  constexpr size_t kMostStages = 4;
+  constexpr size_t kMostInstructions = 160;
+  const std::vector<int> reads = consumer.reads();
+  if (task.definitions.size() >= kMostStages ||
+      task.instruction_count() + consumer.stage.body.size() > kMostInstructions ||
+      std::ranges::count(reads, task.contraction->log_totals) != 0)
+    return false;
+  for (const Definition& earlier : task.definitions) {
+    const int result = earlier.stage.buffer;
+    if (std::ranges::count(reads, result) == 0) continue;
+    const std::optional<Layout> walk = as_bijection(consumer, result, buffers[result].type);
+    if (!walk) return false;
+    Sizes binding = index_at(*walk, earlier.stage.offset.with_indices(earlier.tile_binding));
+    if (!consumer.tile_binding.empty() && consumer.tile_binding != binding) return false;
+    // The value passes in registers, from the stage that has the same address.
+    if (walk->address(binding) != earlier.stage.offset.with_indices(earlier.tile_binding)) return false;
+    consumer.tile_binding = std::move(binding);
+  }
+  // It is enough that each vector of columns lies together.
+  const Expr& column = task.tile_loops[2];
+  const Expr lane = Expr::index(4, kLineAlignment);
+  Sizes by_vectors = consumer.tile_binding;
+  const std::optional<Expr> vectors = divide_exactly(extent_of(column), kLineAlignment);
+  for (Expr& index : by_vectors)
+    index = vectors ? index.with(column, Expr::index(3, *vectors) * kLineAlignment + lane) : index;
+  if (!runs_along(consumer.stage, by_vectors, vectors ? lane : column)) return false;
+  task.definitions.push_back(std::move(consumer));
+  return true;
 }
 
 }  // namespace firesteel

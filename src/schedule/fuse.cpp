@@ -118,7 +118,10 @@ bool try_join(Task& group, Definition& joiner, Target target) {
 class Fuser {
  public:
   explicit Fuser(Plan& plan)
-      : plan_(plan), readers_(plan.buffers.size()), writer_(plan.buffers.size(), kNone) {
+      : plan_(plan),
+        readers_(plan.buffers.size()),
+        writer_(plan.buffers.size(), kNone),
+        is_read_(plan.buffers.size()) {
     for (const Task& task : plan.tasks) {
       std::vector<int> reads = task.reads();
       std::ranges::sort(reads);
@@ -134,19 +137,22 @@ class Fuser {
         ensure(attach_epilogue(task, task.definitions[0], task.tile, plan_.buffers), describe(task.origin),
                ": its result cannot be stored");
       } else if (!task.call && can_share_rows(task.definitions[0])) {
-        if (!become_epilogue(task) && join_rows(task)) continue;
+        if (!become_epilogue(task) && (join_epilogue(task) || join_rows(task))) continue;
       }
       if (task.call && !task.call->binds.empty()) last_binder_ = static_cast<int>(plan_.tasks.size());
       plan_.tasks.push_back(std::move(task));
-      note_writes(static_cast<int>(plan_.tasks.size()) - 1);
+      note_uses(static_cast<int>(plan_.tasks.size()) - 1);
     }
     std::erase_if(plan_.tasks, [](const Task& task) { return task.definitions.empty() && !task.call; });
   }
 
  private:
-  void note_writes(int position) {
+  void note_uses(int position) {
     for (const int buffer : plan_.tasks[position].writes())
       writer_[buffer] = std::max(writer_[buffer], position);
+    const std::vector<int> own = plan_.tasks[position].writes();
+    for (const int buffer : plan_.tasks[position].reads())
+      is_read_[buffer] = is_read_[buffer] || std::ranges::count(own, buffer) == 0;
   }
 
   /// The contraction moves down to its consumer, since that may need values computed in between.
@@ -159,9 +165,41 @@ class Fuser {
       if (writer_[buffer] == kNone || readers_[buffer] != 1) continue;
       Task& producer = plan_.tasks[writer_[buffer]];
       // A contraction's own result is the buffer after its tile.
-      if (!producer.contraction || buffer != producer.tile + 1) continue;
+      if (!producer.contraction || buffer != producer.tile + 1 || !can_move(producer)) continue;
       if (!attach_epilogue(producer, consumer, buffer, plan_.buffers)) continue;
       task = std::exchange(producer, {});
+      return true;
+    }
+    return false;
+  }
+
+  bool can_move(const Task& task) const {
+    return std::ranges::none_of(task.writes(), [&](int buffer) { return is_read_[buffer]; });
+  }
+
+  /// Adds a stage to an epilogue on CUDA. That stays where it is if it is the last thing that the stage
+  /// needs.
+  bool join_epilogue(Task& task) {
+    const Definition& consumer = task.definitions[0];
+    if (consumer.stage.form != Stage::Form::Map ||
+        plan_.buffers[consumer.stage.buffer].target != Target::Cuda)
+      return false;
+    std::vector<int> writers;
+    for (const int buffer : consumer.reads()) writers.push_back(writer_[buffer]);
+    std::ranges::sort(writers, std::greater());
+    for (int position : writers) {
+      if (position <= last_binder_) break;
+      Task& producer = plan_.tasks[position];
+      const bool moves = position != writers[0];
+      if (!producer.contraction || (moves && !can_move(producer)) ||
+          !extend_epilogue(producer, consumer, plan_.buffers))
+        continue;
+      if (moves) {
+        Task moved = std::exchange(producer, {});
+        position = static_cast<int>(plan_.tasks.size());
+        plan_.tasks.push_back(std::move(moved));
+      }
+      note_uses(position);
       return true;
     }
     return false;
@@ -186,7 +224,7 @@ class Fuser {
     };
     const auto join = [&](int candidate) {
       if (candidate <= last_binder_ || !try_join(plan_.tasks[candidate], joiner, target)) return false;
-      note_writes(candidate);
+      note_uses(candidate);
       return true;
     };
     if (join(dependency)) return true;
@@ -199,9 +237,10 @@ class Fuser {
   }
 
   Plan& plan_;
-  std::vector<int> readers_;  // tasks and outputs, for each buffer
-  std::vector<int> writer_;   // the last task so far, for each buffer
-  int last_binder_ = kNone;   // nothing moves above a task that finds out a size
+  std::vector<int> readers_;   // tasks and outputs, for each buffer
+  std::vector<int> writer_;    // the last task so far, for each buffer
+  std::vector<bool> is_read_;  // so far, by another task than its writer
+  int last_binder_ = kNone;    // nothing moves above a task that finds out a size
 };
 
 }  // namespace

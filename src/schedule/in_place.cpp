@@ -95,13 +95,14 @@ class Merger {
       return false;
     const auto writer = std::ranges::find_if(
         task.definitions, [&](const Definition& each) { return find(each.stage.buffer) == source; });
-    if (writer->stage.form != Stage::Form::Map || std::ranges::any_of(task.writes(), is_this_input))
+    if (writer == task.definitions.end() || writer->stage.form != Stage::Form::Map ||
+        std::ranges::any_of(task.writes(), is_this_input))
       return false;
     for (auto reader = task.definitions.begin(); reader != task.definitions.end(); ++reader) {
       for (const Instruction& load : reader->stage.body) {
         if (load.kind != Instruction::Kind::Load || !is_this_input(load.target)) continue;
         if (reader > writer || reader->extents != writer->extents || reader->order != writer->order ||
-            load.expr != writer->stage.offset)
+            reader->tile_binding != writer->tile_binding || load.expr != writer->stage.offset)
           return false;
       }
     }

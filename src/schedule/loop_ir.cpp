@@ -53,9 +53,24 @@ void print_size_ranges(std::ostream& out, Nest nest) {
     out << " s" << id << " in (" << range.low << ", " << range.high << ')';
 }
 
+void print_source(std::ostream& out, const TileSource& source) {
+  out << "  " << info(source.kind).name << ' ' << source.result_sizes << " of ";
+  write_list(out, source.operands, [&](const View& view) {
+    out << 'b' << view.buffer << view.sizes << " by " << view.strides << " from " << view.offset;
+  });
+  for (const Attribute& parameter : source.parameters) {
+    out << ", ";
+    if (parameter.is<double>()) write_real(out, parameter.as<double>());
+    if (parameter.is<bool>()) out << (parameter.as<bool>() ? "true" : "false");
+    if (parameter.is<Attributes>()) out << parameter.sizes();
+  }
+  out << (source.log_totals == kNone ? "" : concat(", log totals to b", source.log_totals)) << '\n';
+}
+
 void print_nest(std::ostream& out, std::string_view title, const Nest& nest) {
   print_size_ranges(out << title << " rows " << nest.rows, nest);
   out << '\n';
+  if (nest.source) print_source(out, *nest.source);
   for (const Stage& stage : nest.stages) print_stage(out, stage);
 }
 

@@ -11,6 +11,7 @@
 #include <ostream>
 #include <vector>
 
+#include "ir/graph.h"
 #include "ir/number.h"
 #include "ir/target.h"
 #include "support/function_ref.h"
@@ -81,10 +82,28 @@ struct KernelBuffer {
   bool is_stable = false;  // no step of the program writes it
 };
 
+/// Elements of a buffer. The offset counts from the buffer's first element.
+struct View : Layout {
+  int buffer = kNone;
+
+  bool operator==(const View&) const = default;
+};
+
+/// A product, a convolution or attention.
+struct TileSource {
+  Primitive kind;
+  std::vector<View> operands;
+  Attributes parameters;  // the primitive's arguments that follow its tensors
+  Sizes result_sizes;
+  int log_totals = kNone;  // the buffer for attention's second result
+};
+
 struct Nest {
   /// Index symbols, outermost first. An epilogue has exactly three: batch, row and column.
   Sizes rows;
   std::vector<Stage> stages;
+  /// Of an epilogue on CUDA, in the kernel's buffers.
+  std::optional<TileSource> source;
 };
 
 struct Kernel : Nest {

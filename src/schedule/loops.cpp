@@ -90,14 +90,23 @@ class KernelBuilder {
     for (const Definition& definition : task.definitions) {
       Stage& stage = nest.stages.emplace_back(definition.stage);
       if (kernel_.is_epilogue) {
-        stage.for_each_expr([&](Expr& expr) { expr = expr.with_indices(task.tile_binding); });
+        stage.for_each_expr([&](Expr& expr) { expr = expr.with_indices(definition.tile_binding); });
       } else {
         bind_to_rows(stage, definition);
       }
       number_buffers(stage, definition);
     }
     if (!kernel_.is_epilogue) cut_loops(nest);
+    if (kernel_.is_epilogue && kernel_.target == Target::Cuda) nest.source = numbered(*task.contraction);
     return nest;
+  }
+
+  TileSource numbered(TileSource source) {
+    for (View& operand : source.operands) operand.buffer = number_of(operand.buffer);
+    if (source.log_totals == kNone) return source;
+    source.log_totals = number_of(source.log_totals);
+    kernel_.buffers[source.log_totals].role = KernelBuffer::Role::Written;
+    return source;
   }
 
   void bind_to_rows(Stage& stage, const Definition& definition) {

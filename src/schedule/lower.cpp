@@ -36,7 +36,7 @@ class Lowerer {
  public:
   Lowerer(const Graph& graph, const Capabilities& capabilities)
       : graph_(graph),
-        choices_(choose_materialization(graph)),
+        choices_(choose_materialization(graph, capabilities)),
         placements_(graph.value_count()),
         plan_{capabilities} {}
 
@@ -126,10 +126,8 @@ class Lowerer {
 
   View store(Definition definition, const TensorType& type, std::optional<Sizes> strides,
              LayoutNeed need = LayoutNeed::None) {
-    if (!strides) {
-      strides = dense_strides(type.sizes, follow_loads(definition, all_dims(type.rank())));
-      if (!meets({type.sizes, *strides, 0}, need)) strides = contiguous_strides(type.sizes);
-    }
+    if (!strides)
+      strides = strides_meeting(type.sizes, follow_loads(definition, all_dims(type.rank())), need);
     const View target = new_buffer(type, *std::move(strides));
     direct_to(definition, target);
     add_task(std::move(definition));
@@ -169,9 +167,14 @@ class Lowerer {
     return view;
   }
 
+  bool serves(const std::optional<View>& view, LayoutNeed need) const {
+    return view && meets(*view, need) &&
+           (need < LayoutNeed::AlignedInMatrix || plan_.buffers[view->buffer].type.is_aligned);
+  }
+
   View view_meeting(const Value* value, LayoutNeed need) {
     const std::optional<View> view = find_view(value);
-    return view && meets(*view, need) ? *view : copy_of(value, std::nullopt, need);
+    return serves(view, need) ? *view : copy_of(value, std::nullopt, need);
   }
 
   View view_with_strides(const Value* value, const Sizes& strides) {
@@ -193,14 +196,14 @@ class Lowerer {
       case Primitive::Restride: placement = view_with_strides(node.operand(0), result->type.strides); return;
       case Primitive::Matmul:
       case Primitive::Convolution:
+      case Primitive::PixelConvolution:
       case Primitive::Attention: placement = lower_contraction(node); return;
       default: break;
     }
     if (choice.stored) {
       placement = copy_of(result, choice.strides, choice.need);
-    } else if (choice.need != LayoutNeed::None) {
-      const std::optional<View> view = find_view(result);
-      if (!view || !meets(*view, choice.need)) placement = copy_of(result, std::nullopt, choice.need);
+    } else if (choice.need != LayoutNeed::None && !serves(find_view(result), choice.need)) {
+      placement = copy_of(result, std::nullopt, choice.need);
     }
   }
 
@@ -256,13 +259,19 @@ class Lowerer {
     const Sizes strides =
         node.primitive == Primitive::Attention ? dense_strides(type.sizes, {0, 2, 1, 3}) : type.strides;
     if (type.numel() == 0) return new_buffer(type, strides);
-    Contraction contraction{.kind = node.primitive, .result_sizes = type.sizes};
+    Contraction contraction{{.kind = node.primitive, .result_sizes = type.sizes}};
     for (size_t k = 0; k < node.args.size(); ++k) {
       if (node.args[k].is<Value*>()) {
-        contraction.operands.push_back(view_meeting(node.operand(k), need_of_operand(node, k)));
+        contraction.operands.push_back(
+            view_meeting(node.operand(k), need_of_operand(node, k, plan_.capabilities)));
       } else if (!node.args[k].is_none()) {
         contraction.parameters.push_back(node.args[k]);
       }
+    }
+    if (node.results.size() > 1) {
+      const Value* totals = node.results[1];
+      placements_[totals->id] = new_buffer(totals->type, contiguous_strides(totals->type.sizes));
+      contraction.log_totals = placements_[totals->id]->buffer;
     }
     // Until fusion finds a better one, the epilogue copies the result to memory.
     const View tile = new_buffer(type, strides);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/accessors.h"
+#include "ir/tiling.h"
 
 namespace firesteel {
 namespace {
@@ -31,8 +32,9 @@ struct Cost {
 
 class Chooser {
  public:
-  explicit Chooser(const Graph& graph)
+  Chooser(const Graph& graph, const Capabilities& capabilities)
       : graph_(graph),
+        capabilities_(capabilities),
         choices_(graph.value_count()),
         uses_(graph.value_count()),
         costs_(graph.value_count()) {}
@@ -105,7 +107,7 @@ class Chooser {
       const bool is_base = node.primitive == Primitive::Scatter && k == 0;
       use(operands[k], is_base ? new_context() : context);
       Materialization& choice = choices_[operands[k]->id];
-      if (is_contraction(node)) choice.need = std::max(choice.need, need_of_operand(node, k));
+      if (is_contraction(node)) choice.need = std::max(choice.need, need_of_operand(node, k, capabilities_));
       // A chain of updates starts in the layout in which it has to end.
       if (is_base && !choice.strides && made_by(operands[k], Primitive::Scatter))
         choice.strides = choices_[node.result()->id].strides;
@@ -147,6 +149,7 @@ class Chooser {
   }
 
   const Graph& graph_;
+  const Capabilities& capabilities_;
   std::vector<Materialization> choices_;
   std::vector<Uses> uses_;
   std::vector<Cost> costs_;
@@ -155,7 +158,9 @@ class Chooser {
 
 }  // namespace
 
-LayoutNeed need_of_operand(const Node& contraction, size_t position) {
+LayoutNeed need_of_operand(const Node& contraction, size_t position, const Capabilities& capabilities) {
+  if (capabilities.target_for(contraction.device()) == Target::Cuda)
+    return contraction.primitive == Primitive::Matmul ? LayoutNeed::AlignedInMatrix : LayoutNeed::AlignedLast;
   switch (contraction.primitive) {
     case Primitive::Convolution: return position == 0 ? LayoutNeed::UnitStrideLast : LayoutNeed::Contiguous;
     case Primitive::Attention: return LayoutNeed::UnitStrideLast;
@@ -168,7 +173,19 @@ bool meets(const Layout& layout, LayoutNeed need) {
     const int dim = layout.rank() - from_end;
     return layout.strides[dim] == 1 || layout.sizes[dim] == 1;
   };
+  const auto has_aligned_lines = [&](int from_end) {
+    const auto is_aligned = [](const Expr& expr) {
+      return expr.is_constant() && expr.constant() % kLineAlignment == 0;
+    };
+    return is_unit(from_end) && is_aligned(layout.offset) &&
+           std::ranges::all_of(all_dims(layout.rank()), [&](int dim) {
+             return dim == layout.rank() - from_end || layout.sizes[dim] == 1 ||
+                    (is_aligned(layout.strides[dim]) && layout.strides[dim] != 0);
+           });
+  };
   switch (need) {
+    case LayoutNeed::AlignedInMatrix: return has_aligned_lines(1) || has_aligned_lines(2);
+    case LayoutNeed::AlignedLast: return has_aligned_lines(1);
     case LayoutNeed::UnitStrideInMatrix: return is_unit(1) || is_unit(2);
     case LayoutNeed::UnitStrideLast: return is_unit(1);
     case LayoutNeed::Contiguous:
@@ -177,6 +194,21 @@ bool meets(const Layout& layout, LayoutNeed need) {
   }
 }
 
-std::vector<Materialization> choose_materialization(const Graph& graph) { return Chooser(graph).choose(); }
+Sizes strides_meeting(const Sizes& sizes, const Dims& order, LayoutNeed need) {
+  const auto in_order = [&](const Dims& dims) {
+    Sizes padded = sizes;
+    if (need >= LayoutNeed::AlignedInMatrix)
+      padded[dims.back()] = ceildiv(sizes[dims.back()], kLineAlignment) * kLineAlignment;
+    return dense_strides(padded, dims);
+  };
+  for (const Sizes& strides : {dense_strides(sizes, order), in_order(order)}) {
+    if (meets({sizes, strides, 0}, need)) return strides;
+  }
+  return in_order(all_dims(static_cast<int>(sizes.size())));
+}
+
+std::vector<Materialization> choose_materialization(const Graph& graph, const Capabilities& capabilities) {
+  return Chooser(graph, capabilities).choose();
+}
 
 }  // namespace firesteel

@@ -4,14 +4,25 @@
 #include <optional>
 
 #include "ir/graph.h"
+#include "ir/target.h"
 
 namespace firesteel {
 
-/// What a contraction asks of an operand's layout. Each level meets those before it.
-enum class LayoutNeed : uint8_t { None, UnitStrideInMatrix, UnitStrideLast, Contiguous };
+/// What a contraction asks of an operand's layout. On one target, each level meets those before it.
+enum class LayoutNeed : uint8_t {
+  None,
+  UnitStrideInMatrix,
+  UnitStrideLast,
+  Contiguous,
+  // On CUDA, where all other strides must also be multiples of 16 bytes:
+  AlignedInMatrix,
+  AlignedLast,
+};
 
-LayoutNeed need_of_operand(const Node& contraction, size_t position);
+LayoutNeed need_of_operand(const Node& contraction, size_t position, const Capabilities& capabilities);
 bool meets(const Layout& layout, LayoutNeed need);
+/// Strides that meet the need, in the order given if they can.
+Sizes strides_meeting(const Sizes& sizes, const Dims& order, LayoutNeed need);
 
 struct Materialization {
   bool stored = false;
@@ -20,6 +31,6 @@ struct Materialization {
 };
 
 /// Indexed by value id.
-std::vector<Materialization> choose_materialization(const Graph& graph);
+std::vector<Materialization> choose_materialization(const Graph& graph, const Capabilities& capabilities);
 
 }  // namespace firesteel

@@ -29,6 +29,7 @@ std::vector<int> Task::writes() const {
   std::vector<int> buffers = call ? call->mutated : std::vector<int>();
   for (const Definition& definition : definitions) buffers.push_back(definition.stage.buffer);
   if (call) std::ranges::copy(call->results, std::back_inserter(buffers));
+  if (contraction && contraction->log_totals != kNone) buffers.push_back(contraction->log_totals);
   return buffers;
 }
 

@@ -17,6 +17,7 @@ struct Definition {
   std::vector<Origin> origins;
   /// It only copies a whole buffer, so it vanishes if the two can share memory.
   bool is_plain_copy = false;
+  Sizes tile_binding;  // in an epilogue: its indices, in terms of batch, row and column
 
   Expr parallel_count() const { return product(permuted(extents, order)); }
   std::vector<int> reads() const;
@@ -27,8 +28,7 @@ struct Task {
   std::vector<Definition> definitions;
   Expr rows = 1;  // of fused definitions; each has a multiple of this many parallel elements
   std::optional<Contraction> contraction;
-  int tile = kNone;    // the buffer that stands for the contraction's result
-  Sizes tile_binding;  // the epilogue's indices, in terms of batch, row and column
+  int tile = kNone;  // the buffer that stands for the contraction's result
   Sizes tile_loops;
   std::optional<DispatcherCall> call;
 

@@ -6,6 +6,11 @@
 
 namespace firesteel {
 
+const Launch* launch_of(const Step& step) {
+  const auto* contraction = std::get_if<Contraction>(&step.action);
+  return contraction ? &contraction->epilogue : std::get_if<Launch>(&step.action);
+}
+
 std::vector<int> buffers_of(const Step& step) {
   std::vector<int> buffers;
   const auto add_views = [&](const std::vector<View>& views) {

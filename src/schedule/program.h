@@ -26,11 +26,6 @@ struct Buffer {
   Expr bytes() const { return type.span() * byte_size(type.dtype); }
 };
 
-/// Elements of a buffer. The offset counts from the buffer's first element.
-struct View : Layout {
-  int buffer = kNone;
-};
-
 /// What a failed check raises.
 struct Failure {
   std::string exception;
@@ -43,12 +38,8 @@ struct Launch {
   std::vector<Failure> failures;
 };
 
-/// A Matmul, Convolution or Attention. It hands each block of its result to the epilogue.
-struct Contraction {
-  Primitive kind;
-  std::vector<View> operands;
-  Attributes parameters;  // the primitive's arguments that follow its tensors
-  Sizes result_sizes;
+/// It hands each block of its result to the epilogue. On CUDA the two are one kernel.
+struct Contraction : TileSource {
   Launch epilogue;
 };
 
@@ -77,6 +68,8 @@ struct Step {
   std::vector<SizeRule> rules_after;
 };
 
+/// Of its kernel or its epilogue, if it has one.
+const Launch* launch_of(const Step& step);
 std::string name_of(const Step& step);
 /// The name, with the first few ops that are fused into it.
 std::string label_of(const Step& step);

@@ -79,7 +79,11 @@ class Block {
         moved = true;
       }
       for (int first = 0; first < count; first += 32) release(first, 32, 32);
-      release(0, count, 1024);
+      for (const int first_threads : {128, 256}) {
+        if (first_threads < count) release(0, first_threads, first_threads);
+      }
+      release(0, count, Machine::kWholeBlock);
+      if (std::exchange(machine.has_new_phase, false)) std::ranges::replace(waiting_, Machine::kAnyPhase, 0);
     }
     return std::ranges::none_of(threads_, [](const fiber& thread) { return static_cast<bool>(thread); });
   }
@@ -170,6 +174,10 @@ int cuDeviceGetAttribute(int* value, int attribute) {
 }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) { return give(2, blocks); }
 
+int cuFuncSetAttribute(Handle /*function*/, int /*attribute*/, int bytes) {
+  return bytes <= 227 << 10 ? 0 : kFailed;
+}
+
 int cuCtxGetCurrent(Handle* context) {
   *context = &machine;
   return 0;
@@ -192,6 +200,7 @@ int cuLaunchKernelEx(const firesteel::cuda::LaunchConfig* config, void (*entry)(
   const std::scoped_lock lock(mutex);
   machine = {.grid = {config->grid[0]}, .wait_for = Block::wait_for};
   for (; machine.block.x < machine.grid.x; ++machine.block.x) {
+    machine.hopper = &fresh_hopper(machine, config->shared_bytes);
     if (!Block(entry, arguments, static_cast<int>(config->block[0])).run(machine.block.x % 2 == 1))
       return kFailed;
   }

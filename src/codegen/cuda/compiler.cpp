@@ -11,6 +11,9 @@
 namespace firesteel::cuda {
 namespace {
 
+constexpr size_t kMostMaps = 5;
+constexpr int kHopper = 90;
+
 enum Attribute : uint8_t { kProcessors = 16, kMajor = 75, kMinor = 76 };
 
 int attribute_of(int device, Attribute attribute) {
@@ -68,10 +71,14 @@ bool CompiledKernel::launch(std::span<void*> pointers, std::span<const int64_t> 
   arguments.clear();
   for (void*& pointer : pointers) arguments.push_back(static_cast<void*>(&pointer));
   for (const int size : sizes) arguments.push_back(const_cast<int64_t*>(&size_values[size]));
+  std::array<TensorMap::Encoded, kMostMaps> encoded;
+  for (size_t k = 0; k < maps.size(); ++k)
+    arguments.push_back(&(encoded.at(k) = maps[k].encode(pointers[maps[k].buffer])));
   LaunchAttribute overlap{LaunchAttribute::kMayOverlapPrevious, {1}};
   const LaunchConfig config{
       .grid = {static_cast<unsigned>(ceil_div(wanted, ceil_div(wanted, most_blocks))), 1, 1},
       .block = {static_cast<unsigned>(threads), 1, 1},
+      .shared_bytes = shared_bytes,
       .stream = stream,
       .attributes = &overlap,
       .attribute_count = overlaps && can_overlap ? 1U : 0U};
@@ -83,6 +90,10 @@ Compiler::Compiler(int device)
     : device_(device),
       architecture_(attribute_of(device, kMajor) * 10 + attribute_of(device, kMinor)),
       processors_(attribute_of(device, kProcessors)) {}
+
+bool Compiler::runs_tiles() const {
+  return architecture_ == kHopper && nearest_architecture(kHopper) == kHopper;
+}
 
 std::string Compiler::identity() const {
   int major = 0;
@@ -96,11 +107,15 @@ std::string Compiler::essence(const Kernel& kernel) const { return listing({&ker
 
 std::string Compiler::compile(std::span<const NamedKernel> kernels) const {
   std::string source(kDeviceLibraryText);
+  const bool has_tiles =
+      std::ranges::any_of(kernels, [](const NamedKernel& each) { return each.kernel->is_epilogue; });
+  if (has_tiles) source += kTileLibraryText;
   for (const NamedKernel& kernel : kernels) source += listing(kernel);
   // For a GPU that is newer than NVRTC, the driver compiles PTX.
   const int nearest = nearest_architecture(architecture_);
   const bool is_exact = nearest == architecture_;
-  const std::string target = concat("--gpu-architecture=", is_exact ? "sm_" : "compute_", nearest);
+  const std::string target =
+      concat("--gpu-architecture=", is_exact ? "sm_" : "compute_", nearest, has_tiles ? "a" : "");
   NvrtcProgram program(source);
   if (!program.compile(std::array{target.c_str(), "--std=c++17", "--fmad=false", "--disable-warnings"}))
     fail("NVRTC: ", program.read(nvrtc().log_size, nvrtc().log).c_str());
@@ -122,29 +137,48 @@ std::shared_ptr<void> Compiler::load(const std::string& object) const {
 
 std::shared_ptr<const LoadedKernel> Compiler::bind(const NamedKernel& named,
                                                    std::shared_ptr<void> code) const {
-  const KernelPlan plan = plan_threads(*named.kernel);
   const auto kernel = std::make_shared<CompiledKernel>();
   succeed(driver().find_function(&kernel->function, code.get(), named.name.c_str()));
-  kernel->threads = plan.threads;
-  kernel->blocks = plan.blocks();
   kernel->most_blocks = INT32_MAX;
-  kernel->scratch_bytes = plan.scratch_bytes;
-  kernel->sizes = emit_kernel(named.name, *named.kernel, plan).sizes;
-  if (plan.has_prelude) {
-    constexpr int kMostResident = 4;  // which leaves room for the next kernel to start
-    int resident = 0;
-    succeed(driver().resident_blocks(&resident, kernel->function, plan.threads, 0));
-    kernel->most_blocks = std::clamp(resident, 1, kMostResident) * processors_;
-  }
+  named.kernel->is_epilogue ? prepare_tiles(*named.kernel, *kernel) : prepare_rows(named, *kernel);
   // Before CUDA 12.3, a graph could not hold kernels that overlap.
   int version = 0;
   succeed(driver().version(&version));
   kernel->can_overlap = nearest_architecture(architecture_) >= 90 && version >= 12030;
-
   return kernel;
 }
 
+void Compiler::prepare_rows(const NamedKernel& named, CompiledKernel& kernel) const {
+  const KernelPlan plan = plan_threads(*named.kernel);
+  kernel.threads = plan.threads;
+  kernel.blocks = plan.blocks();
+  kernel.scratch_bytes = plan.scratch_bytes;
+  kernel.sizes = emit_kernel(named.name, *named.kernel, plan).sizes;
+  if (!plan.has_prelude) return;
+  constexpr int kMostResident = 4;  // which leaves room for the next kernel to start
+  int resident = 0;
+  succeed(driver().resident_blocks(&resident, kernel.function, plan.threads, 0));
+  kernel.most_blocks = std::clamp(resident, 1, kMostResident) * processors_;
+}
+
+void Compiler::prepare_tiles(const Kernel& source, CompiledKernel& kernel) const {
+  constexpr int kMostSharedBytes = 8;
+  const TilePlan plan = plan_tiles(source, processors_);
+  kernel.threads = plan.threads;
+  kernel.blocks = plan.blocks;
+  kernel.shared_bytes = plan.shared_bytes;
+  kernel.maps = plan.maps;
+  for (TensorMap& map : kernel.maps) {
+    map.buffer = static_cast<int>(std::ranges::count_if(
+        std::span(source.buffers).first(map.buffer),
+        [](const KernelBuffer& buffer) { return buffer.role < KernelBuffer::Role::Local; }));
+  }
+  succeed(driver().set_attribute(kernel.function, kMostSharedBytes, plan.shared_bytes));
+}
+
 std::string Compiler::listing(const NamedKernel& kernel) const {
+  if (kernel.kernel->is_epilogue)
+    return emit_kernel(kernel.name, *kernel.kernel, plan_tiles(*kernel.kernel, processors_)).text;
   return emit_kernel(kernel.name, *kernel.kernel, plan_threads(*kernel.kernel)).text;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/cuda/driver.h"
+#include "codegen/cuda/tensor_map.h"
 #include "codegen/generator.h"
 
 namespace firesteel::cuda {
@@ -13,6 +14,8 @@ struct CompiledKernel : LoadedKernel {
   int64_t most_blocks = 0;  // that are launched; each then takes several turns
   Expr scratch_bytes;
   std::vector<int> sizes;
+  unsigned shared_bytes = 0;
+  std::vector<TensorMap> maps;  // whose buffers count among the pointers
   bool can_overlap = false;
 
   /// `pointers` are the buffers that callers see, and then the scratch memory. With `overlaps`, it
@@ -26,6 +29,8 @@ class Compiler final : public Generator {
  public:
   explicit Compiler(int device);
 
+  bool runs_tiles() const;
+
   std::string identity() const override;
   int place() const override { return device_; }
   std::string essence(const Kernel& kernel) const override;
@@ -36,6 +41,9 @@ class Compiler final : public Generator {
   std::string listing(const NamedKernel& kernel) const override;
 
  private:
+  void prepare_rows(const NamedKernel& named, CompiledKernel& kernel) const;
+  void prepare_tiles(const Kernel& source, CompiledKernel& kernel) const;
+
   int device_;
   int architecture_;  // such as 90
   int processors_;

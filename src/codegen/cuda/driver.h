@@ -29,25 +29,30 @@ struct LaunchConfig {
 };
 
 // X(our name, the exported symbol, parameters)
-#define FIRESTEEL_DRIVER_FUNCTIONS(X)                                                        \
-  X(error_string, cuGetErrorString, int, const char**)                                       \
-  X(version, cuDriverGetVersion, int*)                                                       \
-  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                  \
-  X(current_context, cuCtxGetCurrent, Handle*)                                               \
-  X(set_context, cuCtxSetCurrent, Handle)                                                    \
-  X(primary_context, cuDevicePrimaryCtxRetain, Handle*, int)                                 \
-  X(load_module, cuModuleLoadData, Handle*, const void*)                                     \
-  X(find_function, cuModuleGetFunction, Handle*, Handle, const char*)                        \
-  X(resident_blocks, cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, Handle, int, size_t) \
-  X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                   \
-  X(copy, cuMemcpyDtoDAsync_v2, void*, const void*, size_t, Handle)                          \
-  X(create_stream, cuStreamCreate, Handle*, unsigned)                                        \
-  X(is_capturing, cuStreamIsCapturing, Handle, int*)                                         \
-  X(begin_capture, cuStreamBeginCapture_v2, Handle, int)                                     \
-  X(end_capture, cuStreamEndCapture, Handle, Handle*)                                        \
-  X(instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)           \
-  X(launch_graph, cuGraphLaunch, Handle, Handle)                                             \
-  X(destroy_graph, cuGraphDestroy, Handle)                                                   \
+#define FIRESTEEL_DRIVER_FUNCTIONS(X)                                                                \
+  X(error_string, cuGetErrorString, int, const char**)                                               \
+  X(version, cuDriverGetVersion, int*)                                                               \
+  X(device_attribute, cuDeviceGetAttribute, int*, int, int)                                          \
+  X(current_context, cuCtxGetCurrent, Handle*)                                                       \
+  X(set_context, cuCtxSetCurrent, Handle)                                                            \
+  X(primary_context, cuDevicePrimaryCtxRetain, Handle*, int)                                         \
+  X(load_module, cuModuleLoadData, Handle*, const void*)                                             \
+  X(find_function, cuModuleGetFunction, Handle*, Handle, const char*)                                \
+  X(resident_blocks, cuOccupancyMaxActiveBlocksPerMultiprocessor, int*, Handle, int, size_t)         \
+  X(set_attribute, cuFuncSetAttribute, Handle, int, int)                                             \
+  X(encode_boxes, cuTensorMapEncodeTiled, void*, int, int, void*, const int64_t*, const int64_t*,    \
+    const int*, const int*, int, int, int, int)                                                      \
+  X(encode_windows, cuTensorMapEncodeIm2col, void*, int, int, void*, const int64_t*, const int64_t*, \
+    const int*, const int*, int, int, const int*, int, int, int, int)                                \
+  X(launch, cuLaunchKernelEx, const LaunchConfig*, Handle, void**, void**)                           \
+  X(copy, cuMemcpyDtoDAsync_v2, void*, const void*, size_t, Handle)                                  \
+  X(create_stream, cuStreamCreate, Handle*, unsigned)                                                \
+  X(is_capturing, cuStreamIsCapturing, Handle, int*)                                                 \
+  X(begin_capture, cuStreamBeginCapture_v2, Handle, int)                                             \
+  X(end_capture, cuStreamEndCapture, Handle, Handle*)                                                \
+  X(instantiate, cuGraphInstantiateWithFlags, Handle*, Handle, unsigned long long)                   \
+  X(launch_graph, cuGraphLaunch, Handle, Handle)                                                     \
+  X(destroy_graph, cuGraphDestroy, Handle)                                                           \
   X(destroy_instance, cuGraphExecDestroy, Handle)
 
 #define FIRESTEEL_NVRTC_FUNCTIONS(X)                                                                \

@@ -30,31 +30,10 @@ class KernelEmitter {
       out_.line("const Index block = blockIdx.x;");
       for_own_nest([&](const NestPlan& nest) { emit_stages(nest, false); });
     }
-    return {with_signature(name), {out_.sizes().begin(), out_.sizes().end()}};
+    return with_signature(name, kernel_, concat(plan_.threads, least_blocks()), {}, out_);
   }
 
  private:
-  std::string with_signature(const std::string& name) const {
-    std::vector<std::string> parameters;
-    for (size_t k = 0; k < kernel_.buffers.size(); ++k) {
-      const KernelBuffer& buffer = kernel_.buffers[k];
-      // A load through a restricted pointer may move above the wait for the previous kernel.
-      if (buffer.role < Role::Local)
-        parameters.push_back(concat(buffer.role == Role::Read ? "const " : "", type_name(buffer.dtype),
-                                    buffer.is_stable ? "* __restrict__ b" : "* b", k));
-    }
-    parameters.emplace_back("char* scratch");
-    std::string sizes;
-    for (const int size : out_.sizes()) {
-      parameters.push_back(concat("i64 size", size));
-      sizes += concat("  const Index s", size, " = size", size, ";\n");
-    }
-    const int bits = out_.is_narrow() ? 32 : 64;
-    return concat("extern \"C\" __global__ void __launch_bounds__(", plan_.threads, least_blocks(), ") ",
-                  name, '(', join(parameters), ") {\n  typedef i", bits, " Index;\n  typedef u", bits,
-                  " Natural;\n", sizes, out_.text(), "}\n");
-  }
-
   /// Asking for few blocks frees the registers in which a thread has all its loads in flight at once.
   std::string least_blocks() const {
     return plan_.streams() && !is_small() ? concat(", ", std::max(512 / plan_.threads, 1)) : "";
@@ -114,10 +93,7 @@ class KernelEmitter {
   }
 
   void emit_stages(const NestPlan& nest, bool repeats) {
-    for (size_t k = 0; k < nest.registers.size(); ++k) {
-      const Registers& held = nest.registers[k];
-      out_.line(type_name(held.dtype), " held", k, '[', held.turns, "][", held.lanes, "];");
-    }
+    declare_registers(out_, nest);
     const bool within_warp = nest.group.threads << nest.group.first_bit <= kWarp;
     const std::string_view barrier = within_warp ? "__syncwarp();" : "__syncthreads();";
     for (const StagePlan& stage : nest.stages) {
@@ -175,6 +151,37 @@ class KernelEmitter {
 };
 
 }  // namespace
+
+Source with_signature(const std::string& name, const Kernel& kernel, const std::string& bounds,
+                      const std::vector<std::string>& last_parameters, const CodeWriter& body) {
+  std::vector<std::string> parameters;
+  for (size_t k = 0; k < kernel.buffers.size(); ++k) {
+    const KernelBuffer& buffer = kernel.buffers[k];
+    // A load through a restricted pointer may move above the wait for the previous kernel.
+    if (buffer.role < Role::Local)
+      parameters.push_back(concat(buffer.role == Role::Read ? "const " : "", type_name(buffer.dtype),
+                                  buffer.is_stable ? "* __restrict__ b" : "* b", k));
+  }
+  parameters.emplace_back("char* scratch");
+  std::string sizes;
+  for (const int size : body.sizes()) {
+    parameters.push_back(concat("i64 size", size));
+    sizes += concat("  const Index s", size, " = size", size, ";\n");
+  }
+  parameters.insert(parameters.end(), last_parameters.begin(), last_parameters.end());
+  const int bits = body.is_narrow() ? 32 : 64;
+  return {concat("extern \"C\" __global__ void __launch_bounds__(", bounds, ") ", name, '(', join(parameters),
+                 ") {\n  typedef i", bits, " Index;\n  typedef u", bits, " Natural;\n", sizes, body.text(),
+                 "}\n"),
+          {body.sizes().begin(), body.sizes().end()}};
+}
+
+void declare_registers(CodeWriter& out, const NestPlan& nest) {
+  for (size_t k = 0; k < nest.registers.size(); ++k) {
+    const Registers& held = nest.registers[k];
+    out.line(type_name(held.dtype), " held", k, '[', held.turns, "][", held.lanes, "];");
+  }
+}
 
 std::string thread_in(const Spread& spread) {
   if (spread.threads == 1) return "0";

@@ -145,8 +145,9 @@ std::string apply(ScalarOp op, DType from, DType to, const std::vector<std::stri
 }
 
 std::string_view symbol_name(int id) {
-  static constexpr std::array kNames = {"row", "slot", "unit", "fold", "lane"};
-  ensure(id >= kRow && id <= kLane, "a loop was not dealt to threads");
+  static constexpr std::array kNames = {"row",  "slot",  "unit",     "fold",
+                                        "lane", "batch", "tile_row", "tile_column"};
+  ensure(id >= kRow && id <= kTileColumn, "a loop was not dealt to threads");
   return kNames[id - kRow];
 }
 

@@ -34,7 +34,9 @@ class StageEmitter {
   void emit() {
     const bool holds_turns = !plan_.is_scalar() && uses_registers();
     const auto turn = turns_of(plan_.loops, "turn", holds_turns);
-    Conditions exists{"active"};
+    Conditions exists;
+    Conditions writes;
+    (plan_.is_harmless ? writes : exists).emplace_back("active");
     if (!divide_exactly(plan_.loops.units, plan_.loops.threads))
       exists.push_back(concat(symbol_name(plan_.loops.symbol), " < ", out_.index(plan_.loops.units)));
     if (lanes_.along == Along::Loops) add_any_lane(exists);
@@ -45,7 +47,6 @@ class StageEmitter {
     if (plan_.is_scalar() && !by_all) add_leader(nest_.group, exists);
     const auto guard = out_.block_if(exists);
     const auto fold = steps_of(plan_.folded, false);
-    Conditions writes;
     if (by_all) add_leader(nest_.group, writes);
     const bool is_direct =
         stage_.form == Form::Scatter && (stage_.combiner != Combiner::Replace || !is_vector(stage_.offset));

@@ -10,7 +10,7 @@
 namespace firesteel::cuda {
 
 /// Planning rewrites every expression in terms of these index symbols alone.
-enum Symbol : uint16_t { kRow = 1000, kSlot, kUnit, kFold, kLane };
+enum Symbol : uint16_t { kRow = 1000, kSlot, kUnit, kFold, kLane, kBatch, kTileRow, kTileColumn };
 
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;
@@ -46,8 +46,10 @@ struct StagePlan {
   Lanes lanes;
 
   // Set by place_values.
-  bool waits = false;      // for the rest of its group, before it starts
-  bool stores = true;      // to memory
+  bool waits = false;  // for the rest of its group, before it starts
+  bool stores = true;  // to memory
+  /// It touches no memory but to store. Computing it where no row exists lets turns share their common part.
+  bool is_harmless = false;
   int result = kNone;      // the registers that keep its values
   std::vector<int> reads;  // for each instruction: the registers that it reads instead of memory
   std::vector<int> fills;  // and those that it fills for later stages

@@ -5,22 +5,10 @@
 #include "ir/ops/normalization.h"
 #include "ir/ops/op_table.h"
 #include "ir/ops/statistics.h"
+#include "ir/ops/tiles.h"
 
 namespace firesteel {
 namespace {
-
-/// Scaled dot-product attention over [batch, head, position, feature].
-struct Attention {
-  Tensor query;
-  Tensor key;
-  Tensor value;
-  std::optional<Tensor> bias;
-  double scale;
-  bool causal;
-
-  Sizes score_sizes() const { return {query.size(0), query.size(1), query.size(2), key.size(2)}; }
-  Sizes result_sizes() const { return {query.size(0), query.size(1), query.size(2), value.size(3)}; }
-};
 
 constexpr int64_t kFewQueries = 4;
 
@@ -53,7 +41,7 @@ std::pair<Tensor, Tensor> in_steps(Call& call, const Attention& attention) {
           reshape(parts.shift + log(parts.total), {scores.size(0), scores.size(1), scores.size(2)})};
 }
 
-/// Where an op's schema has its arguments . The key and the value follow the query.
+/// Where an op's schema has its arguments. The key and the value follow the query.
 struct Positions {
   int query = 0;
   std::optional<int> bias;
@@ -73,17 +61,64 @@ Attention read_attention(Call& call, Positions at) {
   return attention;
 }
 
+/// The operand with one entry where eager repeats it along one of the first `count` dimensions.
+Tensor unexpanded(Call& call, int position, int count) {
+  const TensorType& type = call.type(position);
+  Sizes sizes = type.sizes;
+  for (int dim = 0; dim < type.rank() - (4 - count); ++dim) {
+    if (type.strides[dim] == 0) sizes[dim] = 1;
+  }
+  const Tensor once = reindex(call.tensor(position), sizes, indices_over(sizes));
+  sizes.insert(sizes.begin(), 4 - type.rank(), 1);
+  return reshape(once, sizes);
+}
+
+/// The op's first two results, as far as they are needed.
+std::optional<Tensors> in_tiles(Call& call, Positions at) {
+  const TensorType& query = call.type(0);
+  const TensorType& key = call.type(1);
+  if (!query.numel().is_constant() || !key.numel().is_constant() || query.numel() * key.numel() == 0 ||
+      key.sizes != call.type(2).sizes || key.sizes[0] != query.sizes[0] || key.sizes[3] != query.sizes[3] ||
+      !divide_exactly(query.sizes[1], key.sizes[1]))
+    return std::nullopt;
+  Attention attention = read_attention(call, at);
+  attention.key = unexpanded(call, 1, 2);
+  attention.value = unexpanded(call, 2, 2);
+  if (attention.bias) {
+    const Tensor bias = unexpanded(call, *at.bias, 3);
+    attention.bias = expand(bias, {bias.size(0), bias.size(1), bias.size(2), key.sizes[2]});
+  }
+  const std::vector<Value*>& results = call.node().results;
+  const bool trains = results.size() > 1 && call.needs_result(1);
+  if (trains && results[1]->type.numel() * query.sizes[3] != query.numel()) return std::nullopt;
+  std::optional<Tensors> own = tiles::attention(call, attention, trains);
+  if (!own) return std::nullopt;
+  // A backward takes the result as eager lays it out.
+  const bool is_as_eager = trains && results[0]->type.strides[3] == 1;
+  (*own)[0] =
+      tiles::stored((*own)[0], query.dtype, is_as_eager ? memory_order(results[0]->type) : Dims{0, 2, 1, 3});
+  if (trains) (*own)[1] = reshape((*own)[1], results[1]->type.sizes);
+  return own;
+}
+
+/// Without dropout, nothing reads the contents of the results that follow the first two.
+Tensors with_empty_rest(Call& call, Tensors results) {
+  for (const Value* unused : std::span(call.node().results).subspan(results.size()))
+    results.push_back(call.emit(Primitive::Empty, {}, unused->type));
+  return results;
+}
+
 /// PyTorch's CUDA kernels work on tiles of 64 queries or more, so one query is faster in our loops.
 Results attention_on_cuda(Call& call, Positions at) {
   const TensorType& query = call.type(0);
-  bool decodes =
-      query.rank() == 4 && query.sizes[2] == 1 && call.real(at.dropout) == 0 && !call.flag(at.causal);
+  const bool returns_weights = at.causal + 2 == at.scale && call.flag(at.causal + 1);
+  if (query.rank() != 4 || call.real(at.dropout) != 0 || returns_weights) return call.by_library();
+  bool decodes = query.sizes[2] == 1 && !call.flag(at.causal);
   for (size_t k = 1; k < call.node().results.size(); ++k) decodes = decodes && !call.needs_result(k);
-  if (!decodes || !call.assume().same(query.sizes[0], call.type(1).sizes[0])) return call.by_library();
-  Tensors results{cast(in_steps(call, read_attention(call, at)).first, query.dtype)};
-  for (const Value* unused : std::span(call.node().results).subspan(1))
-    results.push_back(call.emit(Primitive::Empty, {}, unused->type));
-  return results;
+  if (decodes && call.assume().same(query.sizes[0], call.type(1).sizes[0]))
+    return with_empty_rest(call, {cast(in_steps(call, read_attention(call, at)).first, query.dtype)});
+  const std::optional<Tensors> own = in_tiles(call, at);
+  return own ? with_empty_rest(call, *own) : call.by_library();
 }
 
 /// Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA
@@ -135,12 +170,15 @@ Results flash_attention_on_cpu(Call& call) {
     require(call.type(position).rank() == 4 && call.type(position).dtype == dtype, "the operands do not fit");
     if (call.assume().same(call.type(position).numel(), 0)) unsupported("an operand is empty");
   }
-  const Attention attention = read_attention(call, {.bias = 5, .dropout = 3, .causal = 4, .scale = 6});
+  const Positions at{.bias = 5, .dropout = 3, .causal = 4, .scale = 6};
+  const Attention attention = read_attention(call, at);
   require(call.assume().same(attention.key.sizes(), attention.value.sizes()) &&
               call.assume().same(attention.query.size(0), attention.key.size(0)) &&
               call.assume().same(mod(attention.query.size(1), attention.key.size(1)), 0),
           "the sizes do not fit");
   const bool few = attention.query.size(2).hint() <= kFewQueries;
+  if (const std::optional<Tensors> own = !few && call.generates_cuda() ? in_tiles(call, at) : std::nullopt)
+    return with_empty_rest(call, *own);
   const bool trains = call.node().results.size() > 1 && call.needs_result(1);
   if (dtype == DType::F64 ||
       (!few && (!has_own_matrix_kernels(call, dtype) || (trains && !has_few_scores(attention))))) {

@@ -7,13 +7,19 @@
 
 namespace firesteel {
 
+/// What takes each value of a graph, by its id.
+struct Uses {
+  std::vector<int> counts;  // of nodes and outputs
+  std::vector<std::vector<const Node*>> readers;
+};
+
 /// One use of an ATen op: its arguments, by their position in the schema, and a builder for its
 /// decomposition.
 class Call : public Builder {
  public:
   /// `lowered` gives the value in `builder`'s graph for an operand of `node`.
   Call(Builder builder, const Node& node, Capabilities capabilities, FunctionRef<Value*(Value*)> lowered,
-       std::span<const int> uses = {})
+       const Uses* uses = nullptr)
       : Builder(std::move(builder)),
         node_(node),
         capabilities_(capabilities),
@@ -24,7 +30,12 @@ class Call : public Builder {
   const Capabilities& capabilities() const { return capabilities_; }
   /// Chooses the lowering. What eager returns depends on `on_cpu` instead.
   bool generates_cuda() const { return capabilities_.target_for(device()) == Target::Cuda; }
-  bool needs_result(size_t position) const { return uses_.empty() || uses_[node_.results[position]->id] > 0; }
+  bool needs_result(size_t position) const {
+    return uses_ == nullptr || uses_->counts[node_.results[position]->id] > 0;
+  }
+  std::span<const Node* const> readers_of(const Value* traced) const {
+    return uses_ == nullptr ? std::span<const Node* const>() : uses_->readers[traced->id];
+  }
   const Attribute& arg(size_t position) const;
   bool has(size_t position) const { return position < node_.args.size() && !arg(position).is_none(); }
   bool is_tensor(size_t position) const {
@@ -69,7 +80,7 @@ class Call : public Builder {
   const Node& node_;
   Capabilities capabilities_;
   FunctionRef<Value*(Value*)> lowered_;
-  std::span<const int> uses_;
+  const Uses* uses_;
 };
 
 DType promote(DType a, DType b);

@@ -5,6 +5,7 @@
 #include "ir/ops/matmul.h"
 #include "ir/ops/op_table.h"
 #include "ir/ops/statistics.h"
+#include "ir/ops/tiles.h"
 
 namespace firesteel {
 namespace convolution {
@@ -136,6 +137,11 @@ Tensor forward(Call& call) {
   for (const Window& window : windows) sizes.push_back(window.count);
   if (groups == 1 && suits_patches(call, x, weight, windows))
     return with_bias(call, by_patches(call, x, weight, windows));
+  if (const std::optional<Tensor> own =
+          groups == 1 ? tiles::convolution(call, x, weight, windows) : std::nullopt) {
+    const Dims order = order_with_last(x.rank(), {1});
+    return tiles::stored(with_bias(call, permute(*own, inverse(order))), dtype, order);
+  }
   if (call.generates_cuda()) return by_cudnn(call, sizes);
   if (!has_own_kernels(call, weight, windows, groups)) return by_library(call, sizes);
   return with_bias(call, is_depthwise(weight, groups) && suits_loops(call)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include "ir/ops/pointwise.h"
+#include "ir/ops/tiles.h"
 
 namespace firesteel {
 namespace {
@@ -154,6 +155,13 @@ Tensor finish_product(Call& call, Form form, Tensor product) {
   return call.flag(5) ? gelu(product, !call.on_cpu()) : maximum(product, 0);
 }
 
+Tensor on_tensor_cores(Call& call, Form form, Tensor a, Tensor b, const Sizes& sizes) {
+  const std::optional<Tensor> own =
+      tiles::product(call, a, b, call.type(form.first), call.type(form.first + 1));
+  return own ? tiles::stored(finish_product(call, form, reshape(*own, sizes)), a.dtype())
+             : by_cublas(call, form, a, b, sizes);
+}
+
 Tensor product_op(Call& call, Form form) {
   Tensor a = call.tensor(form.first);
   Tensor b = call.tensor(form.first + 1);
@@ -172,7 +180,7 @@ Tensor product_op(Call& call, Form form) {
   const bool streams = is_half(dtype) && is_thin(a);
   if (is_float(dtype) && !is_tiny(a, b)) {
     if (call.generates_cuda()) {
-      if (!suits_cuda_loops(call, form, a, b)) return by_cublas(call, form, a, b, sizes);
+      if (!suits_cuda_loops(call, form, a, b)) return on_tensor_cores(call, form, a, b, sizes);
     } else if (!streams && (!has_own_matrix_kernels(call, dtype) || misses_dot_products(call, form, b))) {
       return call.call_library(call.node().op, call.args_in_eager_layout(), {call.type_for(dtype, sizes)})[0];
     }

@@ -67,9 +67,7 @@ Executable::~Executable() { host_heap().trim(); }
 Executable::Uses Executable::kernel_uses() const {
   Uses uses;
   for (size_t position = 0; position < program_.steps.size(); ++position) {
-    const auto& action = program_.steps[position].action;
-    const auto* contraction = std::get_if<Contraction>(&action);
-    const Launch* launch = contraction ? &contraction->epilogue : std::get_if<Launch>(&action);
+    const Launch* launch = launch_of(program_.steps[position]);
     if (launch == nullptr) continue;
     auto entry = std::ranges::find(uses, prepared_[position].device, &Uses::value_type::first);
     if (entry == uses.end()) entry = uses.insert(entry, {prepared_[position].device, {}});

@@ -51,10 +51,14 @@ void Frame::run(size_t begin, size_t end) {
     for (const int buffer : step.allocate_before) {
       if (!tensors_[buffer].defined()) allocate(buffer);
     }
-    if (const auto* launch = std::get_if<Launch>(&step.action))
-      program().kernels[launch->kernel].target == Target::Cuda ? run_on_cuda(*launch, prepared.device)
-                                                               : run_rows(*launch);
-    if (const auto* contraction = std::get_if<Contraction>(&step.action)) run_contraction(*contraction);
+    if (const Launch* launch = launch_of(step)) {
+      const auto* contraction = std::get_if<Contraction>(&step.action);
+      if (program().kernels[launch->kernel].target == Target::Cuda) {
+        run_on_cuda(*launch, prepared.device);
+      } else {
+        contraction ? run_contraction(*contraction) : run_rows(*launch);
+      }
+    }
     if (prepared.op) run_call(*prepared.op, step);
     if (!prepared.bodies.empty()) run_bodies(prepared.bodies, step);
     apply(step.rules_after);

@@ -8,6 +8,8 @@
 
 #include <ATen/Context.h>
 
+#include "codegen/cuda/compiler.h"
+
 namespace firesteel {
 namespace {
 
@@ -43,7 +45,10 @@ Capabilities host_capabilities() {
           .bfloat16_matrix_units = has_dot_products && at::cpu::get_cpu_capabilities()["amx_bf16"].toBool(),
           .tf32_convolutions = at::globalContext().allowTF32CuDNN(at::Float32Op::CONV),
           .deterministic = at::globalContext().deterministicAlgorithms(),
-          .emulates_cuda = cuda_is_emulated};
+          .emulates_cuda = cuda_is_emulated,
+          .runs_tiles = [](const std::string& device) {
+            return cuda::Compiler(std::max<int>(c10::Device(device).index(), 0)).runs_tiles();
+          }};
 }
 
 void emulate_cuda(bool emulates) { cuda_is_emulated = emulates; }

@@ -1,0 +1,186 @@
+#include "ir/ops/tiles.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "ir/ops/op_table.h"
+#include "ir/tiling.h"
+#include "support/numbers.h"
+
+namespace firesteel::tiles {
+namespace {
+
+double knob(const char* name, double otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::atof(text) : otherwise;
+}
+
+/// Of the GPU on which the times below were measured. A smaller one slows both ways alike.
+constexpr int kProcessors = 132;
+
+/// The operands need one half-precision dtype, and fixed sizes that the copy engine can count.
+bool can_tile(const Call& call, const Tensors& operands) {
+  const auto suits = [&](Tensor x) {
+    return is_half(x.dtype()) && x.dtype() == operands[0].dtype() &&
+           std::ranges::all_of(x.sizes(), &Expr::is_constant) && x.numel().range().within(1, INT32_MAX);
+  };
+  const auto runs_tiles = call.capabilities().runs_tiles;
+  return call.generates_cuda() && runs_tiles != nullptr && std::ranges::all_of(operands, suits) && runs_tiles(call.device());
+}
+
+bool is_aligned(const Expr& size) { return size.constant() % kLineAlignment == 0; }
+
+/// Whether a kernel would pass over the value only to apply pointwise ops. A residual sum mostly rides on the
+/// norm that reads it.
+bool feeds_pointwise(const Call& call, const Value* value) {
+  return std::ranges::any_of(call.readers_of(value), [&](const Node* reader) {
+    if (reader->results.empty() || reader->result()->type.numel() != value->type.numel()) return false;
+    if (is_view(*reader)) return feeds_pointwise(call, reader->result());
+    return reader->op != "aten::add.Tensor" && reader->op != "aten::clone" &&
+           is_cheap(*reader, call.default_float(), call.assume());
+  });
+}
+
+/// Compares estimates, in microseconds. `depth` is the length of each sum.
+bool beats_library(const Call& call, const ProductSizes& sizes, int64_t depth, double operand_bytes,
+                   bool saves_a_pass) {
+  const auto results = static_cast<double>(sizes.batch * sizes.rows * sizes.columns[0]);
+  const double memory = (operand_bytes + 2 * results) / 3e6;
+  const double library = 3.9 + std::max(results * static_cast<double>(depth) / 4e8, memory);
+  const double pass =
+      saves_a_pass || feeds_pointwise(call, call.node().result()) ? 1.5 + results / 1.5e6 : 0;
+  return std::max(choose_tiling(sizes, kProcessors).microseconds, memory) <=
+         library * knob("FS_LIB", 1) + pass * knob("FS_PASS", 1);
+}
+
+double bytes_of(Tensor x) { return 2 * static_cast<double>(x.numel().constant()); }
+
+/// `x[N, H, W, C]` with the taps of each window along W as its channels, and `weight` likewise. A few
+/// channels alone would fill little of a step.
+void fold_width(Tensor& x, Tensor& weight, Window& window) {
+  const Expr& channels = x.size(3);
+  const Expr taps = window.length * channels;
+  const Expr depth = ceildiv(taps, kLineAlignment) * kLineAlignment;
+  const Piece zero{x.builder->constant(0.0, x.dtype()), {}, {}};
+  const Sizes image{x.size(0), x.size(1), window.count, depth};
+  Sizes at = indices_over(image);
+  const Expr column = window.begin(at[2], x.size(2)) + floordiv(at[3], channels) * window.dilation;
+  x = piecewise(
+      image,
+      {{x, {at[0], at[1], column, mod(at[3], channels)}, {column, x.size(2) - 1 - column, taps - 1 - at[3]}},
+       zero});
+  const Sizes filters{weight.size(0), weight.size(1), 1, depth};
+  at = indices_over(filters);
+  weight = piecewise(
+      filters,
+      {{weight, {at[0], at[1], floordiv(at[3], channels), mod(at[3], channels)}, {taps - 1 - at[3]}}, zero});
+  window = {.count = window.count, .length = 1};
+}
+
+/// The limits of the copy engine's walk over an image.
+bool can_walk(const Window& window) {
+  const Expr reach = (window.length - 1) * window.dilation;
+  return std::ranges::all_of(Sizes{window.stride, window.padding, window.dilation}, &Expr::is_constant) &&
+         window.stride.range().within(1, 8) && window.padding.range().within(0, 127) &&
+         reach.range().within(0, 127);
+}
+
+}  // namespace
+
+std::optional<Tensor> product(Call& call, Tensor a, Tensor b, const TensorType& left,
+                              const TensorType& right) {
+  if (!can_tile(call, {a, b}) || left.rank() < 2 || right.rank() < 2 || knob("FS_MM", 1) == 0) return std::nullopt;
+  const auto repeats = [](const TensorType& type) { return std::ranges::count(type.strides, Expr(0)) != 0; };
+  const bool has_left_along_sum = left.strides.back() == 1;
+  const bool has_right_along_sum = right.strides.back() != 1;
+  // Rows of an odd length are dealt to tiles by where they start within a vector.
+  const bool can_skew = has_left_along_sum && has_right_along_sum && a.size(0) == 1 && is_aligned(a.size(1));
+  if (repeats(left) || repeats(right) || !is_aligned(a.size(has_left_along_sum ? 2 : 1)) ||
+      !is_aligned(b.size(has_right_along_sum ? 1 : 2)) || !(is_aligned(b.size(2)) || can_skew))
+    return std::nullopt;
+  const int64_t depth = a.size(2).constant();
+  const int64_t skews = is_aligned(b.size(2)) ? 1 : kLineAlignment;
+  const ProductSizes sizes{a.size(0).constant() * skews,
+                           a.size(1).constant() / skews,
+                           {b.size(2).constant()},
+                           ceil_div(depth, kTileSide),
+                           has_right_along_sum};
+  if (!beats_library(call, sizes, depth, bytes_of(a) + bytes_of(b), skews > 1))
+    return std::nullopt;
+  return call.emit(Primitive::Matmul, {a.value, b.value}, DType::F32, {a.size(0), a.size(1), b.size(2)});
+}
+
+std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vector<Window> windows) {
+  if (!can_tile(call, {x, weight}) || windows.size() > 2 || !is_aligned(weight.size(0)) ||
+      !std::ranges::all_of(windows, can_walk) || knob("FS_CONV", 1) == 0)
+    return std::nullopt;
+  Sizes result_sizes{x.size(0)};
+  for (const Window& window : windows) result_sizes.push_back(window.count);
+  const Expr rows = firesteel::product(result_sizes);
+  result_sizes.push_back(weight.size(0));
+  const auto channels_last = [&](Tensor y) {
+    if (y.rank() == 3) y = reshape(y, {y.size(0), y.size(1), 1, y.size(2)});
+    return permute(y, {0, 2, 3, 1});
+  };
+  x = channels_last(x);
+  weight = channels_last(weight);
+  if (windows.size() == 1) windows.insert(windows.begin(), {.count = 1, .length = 1});
+  const bool has_odd_channels = !is_aligned(x.size(3));
+  if (has_odd_channels && (x.size(3) * windows[1].length).constant() > kTileSide) return std::nullopt;
+  if (has_odd_channels) fold_width(x, weight, windows[1]);
+
+  const int64_t taps = (weight.size(1) * weight.size(2)).constant();
+  const int64_t channels = x.size(3).constant();
+  const ProductSizes sizes{
+      1, rows.constant(), {weight.size(0).constant()}, taps * ceil_div(channels, kTileSide)};
+  // cuDNN's kernels take whole steps too, and leave the bias to a pass of its own.
+  if (sizes.rows > INT32_MAX ||
+      (!has_odd_channels && !beats_library(call, sizes, taps * round_up(channels, kTileSide / 2) * 5 / 4,
+                                           bytes_of(x) + bytes_of(weight), call.has(2))))
+    return std::nullopt;
+  if (taps == 1 && std::ranges::all_of(
+                       windows, [](const Window& each) { return each.stride == 1 && each.padding == 0; })) {
+    const Tensor right = transpose(reshape(weight, {1, weight.size(0), channels}), 1, 2);
+    return reshape(call.emit(Primitive::Matmul, {reshape(x, {1, rows, channels}).value, right.value},
+                             DType::F32, {1, rows, weight.size(0)}),
+                   result_sizes);
+  }
+  const auto both = [&](Expr Window::* field) { return Sizes{windows[0].*field, windows[1].*field}; };
+  return reshape(call.emit(Primitive::PixelConvolution,
+                           {x.value, weight.value, both(&Window::stride), both(&Window::padding),
+                            both(&Window::dilation)},
+                           DType::F32, {x.size(0), windows[0].count, windows[1].count, weight.size(0)}),
+                 result_sizes);
+}
+
+std::optional<Tensors> attention(Call& call, const Attention& attention, bool with_log_totals) {
+  Tensors operands{attention.query, attention.key, attention.value};
+  if (attention.bias) operands.push_back(*attention.bias);
+  const Expr& width = attention.query.size(3);
+  if (!can_tile(call, operands) || !is_aligned(width) || width.constant() > 2 * kTileSide ||
+      attention.value.size(3) != width ||
+      (attention.causal && attention.query.size(2) != attention.key.size(2)) || knob("FS_ATT", 1) == 0)
+    return std::nullopt;
+  // Libraries take larger blocks, which win once there are many, unless a bias slows them down.
+  constexpr int64_t kMostSteps = 96;
+  const Sizes scores = attention.score_sizes();
+  const int64_t blocks = (scores[0] * scores[1] * ceildiv(scores[2], kTileSide)).constant();
+  const int64_t steps = ceil_div(blocks, kProcessors) * ceildiv(scores[3], kTileSide).constant() *
+                        ceil_div(width.constant(), kTileSide);
+  if (!attention.bias && static_cast<double>(steps) > kMostSteps * knob("FS_ATT", 1)) return std::nullopt;
+
+  std::vector<TensorType> types{call.type_for(DType::F32, attention.result_sizes())};
+  if (with_log_totals) types.push_back(call.type_for(DType::F32, {scores[0], scores[1], scores[2]}));
+  return call.emit_all(
+      Primitive::Attention,
+      {attention.query.value, attention.key.value, attention.value.value,
+       attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
+      std::move(types));
+}
+
+Tensor stored(Tensor result, DType dtype, std::optional<Dims> order) {
+  return restride(cast(result, dtype),
+                  dense_strides(result.sizes(), order.value_or(all_dims(result.rank()))));
+}
+
+}  // namespace firesteel::tiles
