@@ -45,14 +45,14 @@ add_library(firesteel_core STATIC ${core_sources})
 target_link_libraries(firesteel_core PRIVATE firesteel_llvm PUBLIC firesteel_ir Threads::Threads)
 
 # NVRTC compiles the device libraries at run time, so they are built in as text.
-foreach(name device_library hopper_instructions tile_library)
+foreach(name device_library hopper_instructions tile_library attention_library)
   set(library "${CMAKE_SOURCE_DIR}/src/codegen/cuda/${name}.cuh")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${library}")
   file(READ "${library}" ${name})
 endforeach()
 file(CONFIGURE OUTPUT generated/device_library_text.h @ONLY CONTENT
      "inline constexpr const char* kDeviceLibraryText = R\"cuda(@device_library@)cuda\";
-inline constexpr const char* kTileLibraryText = R\"cuda(@hopper_instructions@@tile_library@)cuda\";\n")
+inline constexpr const char* kTileLibraryText = R\"cuda(@hopper_instructions@@tile_library@@attention_library@)cuda\";\n")
 target_include_directories(firesteel_core PRIVATE "${CMAKE_BINARY_DIR}/generated")
 
 file(GLOB_RECURSE own_files CONFIGURE_DEPENDS src/*.cpp src/*.h src/*.cuh python/*.py)

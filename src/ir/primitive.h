@@ -30,7 +30,10 @@ enum class Primitive : uint8_t {
   // take the log of each row's total, and an operand may have one entry for all of a batch, of the heads or
   // of a bias's rows.
   Attention,
-};
+
+  // (query, key, value, gradient, log totals, offsets, bias or none, scale, causal, of keys)   float32; CUDA
+  // alone. The gradient of the queries, or [B, H, S, 128] with those of the keys and the values in its halves.
+  AttentionGradient,};
 
 struct PrimitiveInfo {
   std::string_view name;
@@ -56,11 +59,16 @@ inline constexpr std::array kPrimitives = {
     PrimitiveInfo{"prim::convolution", "vvIIIi"},
     PrimitiveInfo{"prim::pixel_convolution", "vvIII"},
     PrimitiveInfo{"prim::attention", "vvvorb"},
+    PrimitiveInfo{"prim::attention_gradient", "vvvvvvorbb"},
 };
 
 /// Each element of its result can be computed alone, wherever it is used.
 constexpr bool is_elementwise(Primitive primitive) {
   return primitive >= Primitive::Empty && primitive <= Primitive::Piecewise;
+}
+
+constexpr bool is_attention(Primitive primitive) {
+  return primitive == Primitive::Attention || primitive == Primitive::AttentionGradient;
 }
 
 constexpr const PrimitiveInfo& info(Primitive primitive) {

@@ -138,7 +138,8 @@ void verify_primitive(const Node& node) {
     }
     case Primitive::Convolution: return verify_ranks(node, 5);
     case Primitive::PixelConvolution:
-    case Primitive::Attention: return verify_ranks(node, 4);
+    case Primitive::Attention:
+    case Primitive::AttentionGradient: return verify_ranks(node, 4);
     default: return;
   }
 }

@@ -12,7 +12,7 @@ std::array<Sizes, 3> tile_axes(const Contraction& contraction) {
   const Sizes& sizes = contraction.result_sizes;
   if (contraction.kind == Primitive::PixelConvolution)
     return {Sizes(), Sizes(sizes.begin(), sizes.end() - 1), {sizes.back()}};
-  const auto row = sizes.begin() + (contraction.kind == Primitive::Attention ? 2 : 1);
+  const auto row = sizes.begin() + (is_attention(contraction.kind) ? 2 : 1);
   return {Sizes(sizes.begin(), row), Sizes{*row}, Sizes(row + 1, sizes.end())};
 }
 

@@ -197,7 +197,8 @@ class Lowerer {
       case Primitive::Matmul:
       case Primitive::Convolution:
       case Primitive::PixelConvolution:
-      case Primitive::Attention: placement = lower_contraction(node); return;
+      case Primitive::Attention:
+      case Primitive::AttentionGradient: placement = lower_contraction(node); return;
       default: break;
     }
     if (choice.stored) {
@@ -257,7 +258,7 @@ class Lowerer {
   View lower_contraction(const Node& node) {
     const TensorType& type = node.result()->type;
     const Sizes strides =
-        node.primitive == Primitive::Attention ? dense_strides(type.sizes, {0, 2, 1, 3}) : type.strides;
+        is_attention(node.primitive) ? dense_strides(type.sizes, {0, 2, 1, 3}) : type.strides;
     if (type.numel() == 0) return new_buffer(type, strides);
     Contraction contraction{{.kind = node.primitive, .result_sizes = type.sizes}};
     for (size_t k = 0; k < node.args.size(); ++k) {

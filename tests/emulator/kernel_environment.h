@@ -93,8 +93,9 @@ inline void fetch_pixels(unsigned to, unsigned barrier, const TensorMap* map, in
   machine->hopper->fetch_pixels(to, barrier, *map, {channel, x, y, image}, {tap_x, tap_y});
 }
 inline void begin_products() {}
+inline void end_products() {}
 template <int kPending>
-void end_products() {
+void wait_for_products() {
   __syncwarp();
 }
 inline void pin(float*) {}

@@ -316,6 +316,8 @@ def test_gelu_written_by_hand(constant, count):
         return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + constant * torch.pow(x, 3.0))))
 
     assert matches(fn, torch.randn(50))["fuse_gelu"] == count
+    with torch.enable_grad():
+        assert matches(fn, torch.randn(50, requires_grad=True))["fuse_gelu"] == 2 * count
 
 
 def output_of(*args, **settings):

@@ -177,24 +177,56 @@ def test_attention_with_a_bias(check, shape, is_mask):
     assert "attention" in kinds(check(F.scaled_dot_product_attention, *args))
 
 
-@pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION])
-@pytest.mark.parametrize("masked", [False, True])
-def test_pytorchs_backward_follows_our_attention(check, device, backend, masked):
-    if (backend == SDPBackend.FLASH_ATTENTION and masked) if device == "cuda" else backend != SDPBackend.FLASH_ATTENTION:
-        pytest.skip("PyTorch has no such kernel")
+@pytest.fixture(params=["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+def attend(request, device):
+    """Attention by one of PyTorch's kernels, each of which has its own ops."""
+    takes_masks = device == "cpu" or request.param != "FLASH_ATTENTION"
+    if device == "cpu" and request.param != "FLASH_ATTENTION":
+        pytest.skip("the CPU has no such kernel")
+    if not takes_masks and request.node.callspec.params.get("mask") is not None:
+        pytest.skip("this kernel takes no mask")
+    with torch.enable_grad(), sdpa_kernel(getattr(SDPBackend, request.param)):
+        yield F.scaled_dot_product_attention
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "mask", "causal", "dtype"),
+    [
+        (128, 320, 64, None, False, torch.bfloat16),
+        (277, 70, 40, None, False, torch.float16),
+        (150, 150, 64, None, True, torch.bfloat16),
+        (96, 136, 64, (2, 1, 96, 136), False, torch.bfloat16),
+        (70, 136, 32, (2, 1, 1, 136), False, torch.float16),
+    ],
+)
+def test_gradients_of_attention(check, attend, queries, keys, width, mask, causal, dtype):
+    def fn(q, k, v, mask):
+        return attend(q, k, v, mask, is_causal=causal)
+
+    args = [heads(2, length, width, dtype).requires_grad_() for length in (queries, keys, keys)]
+    tolerance = 3e-2 if dtype == torch.bfloat16 else 4e-3
+    checked = check(fn, *args, mask and torch.rand(mask) < 0.5, tolerance=tolerance)
+    assert kinds(checked).count("attention_gradient") == 2
+
+
+@pytest.mark.parametrize("mask", [None, (2, 1, 96, 96)])
+def test_pytorchs_backward_follows_our_attention(check, attend, mask):
+    """Eager goes first, and gives cuDNN a gradient in another layout than ours."""
 
     def fn(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        return attend(q, k, v, mask, is_causal=mask is None)
 
-    mask = torch.rand(2, 1, 96, 96) < 0.5 if masked else None
-    with torch.enable_grad(), sdpa_kernel(backend):
-        args = [heads(2, 96, 64).requires_grad_() for _ in range(3)]
-        assert "attention" in kinds(check(fn, *args, mask, tolerance=3e-2))
+    args = [heads(2, 96, 128).requires_grad_() for _ in range(3)]
+    found = kinds(check(fn, *args, mask and torch.rand(mask) < 0.5, tolerance=3e-2))
+    assert "attention" in found
+    assert "attention_gradient" not in found
 
 
-@pytest.mark.parametrize("lowest", [-torch.inf, torch.finfo(torch.bfloat16).min])
-def test_a_query_that_sees_no_key(check, lowest):
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.bfloat16).min])
+def test_a_query_that_sees_no_key(check, attend, device, mask):
+    if device == "cpu" and mask != -torch.inf:
+        pytest.skip("only on CUDA does eager's score overflow")
     bias = torch.zeros(2, 1, 64, 128, dtype=torch.bfloat16)
-    bias[:, :, 5] = lowest
+    bias[:, :, 5] = mask
     args = heads(2, 64, 64), heads(2, 128, 64), heads(2, 128, 64), bias
-    assert "attention" in kinds(check(F.scaled_dot_product_attention, *args))
+    assert "attention" in kinds(check(attend, *args))

@@ -75,11 +75,12 @@ INLINE void fetch_pixels(u32 to, u32 barrier, const TensorMap* map, int channel,
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-/// Ends a group of products, and waits until at most `kPending` groups still run.
+INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Until at most `kPending` groups of products still run.
 template <int kPending>
-INLINE void end_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(kPending)
-               : "memory");
+INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 /// Keeps the compiler from moving a use of the sums across the start or the end of their products.
@@ -139,11 +140,12 @@ INLINE void multiply_held(float (&sums)[kCount], const u32* left, u64 right) {
 #undef OPERANDS
 }
 
+/// It is volatile so that it stays before the products that take it.
 template <bool kIsBfloat>
 INLINE u32 to_pair(float low, float high) {
   u32 pair;
-  if constexpr (kIsBfloat) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  if constexpr (!kIsBfloat) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (kIsBfloat) asm volatile("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (!kIsBfloat) asm volatile("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 

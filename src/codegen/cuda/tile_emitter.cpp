@@ -23,8 +23,7 @@ class TileEmitter {
     out_.line("Tiles::start();");
     {
       const auto feeders = out_.block("if (warp >= ", warps_, ')');
-      out_.line("if (!is_elected()) return;");
-      source_.kind == Primitive::Attention ? feed_attention() : feed_product();
+is_attention(source_.kind) ? feed_attention() : feed_product();
       out_.line("return;");
     }
     out_.line("wait_for_previous_kernel();");
@@ -50,9 +49,9 @@ class TileEmitter {
       out_.line("typedef ", tiles, '<', is_bfloat, ", ", join(settings), "> Tiles;");
     };
     if (source_.kind == Primitive::Attention) {
-      declare("Attention",
-              {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[1].sizes[1],
-               plan_.maps.size() > 3 ? plan_.maps[3].lines : 0, source_.parameters[1].as<bool>()});
+declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[1].sizes[1], plan_.bias_rows, plan_.is_causal});
+    } else if (source_.kind == Primitive::AttentionGradient) {
+      declare("AttentionGradient", {tiling_.stages, plan_.slices, plan_.maps[0].sizes[1], plan_.maps[1].sizes[1], plan_.bias_rows, plan_.is_causal, plan_.keeps_keys});
     } else {
       declare("Product", {tiling_.rows, tiling_.columns, tiling_.stages, plan_.steps, plan_.slices,
                           plan_.has_turned_left, plan_.has_turned_right});
@@ -76,6 +75,7 @@ class TileEmitter {
   }
 
   void feed_product() {
+    out_.line("if (!is_elected()) return;");
     const bool convolves = source_.kind == Primitive::PixelConvolution;
     {
       const auto left = out_.block("if (warp == ", warps_, ')');
@@ -137,15 +137,25 @@ class TileEmitter {
                              out_.index(map.sizes[3] == 1 ? 0 : at[0]), ")}"));
     }
     out_.line("wait_for_previous_kernel();");
+    if (source_.kind == Primitive::AttentionGradient) heads.insert(heads.begin(), query_numbers());
     out_.line("Tiles::feed(first_row, ", join(heads), ");");
+  }
+
+  std::string query_numbers() {
+    const auto start_of = [&](const View& numbers) {
+      return concat('b', numbers.buffer, " + ", out_.index(numbers.offset), " + batch * ", numbers.sizes[2]);
+    };
+    return concat('{', start_of(source_.operands[4]), ", ", start_of(source_.operands[5]), '}');
   }
 
   void compute() {
     out_.line("float sums[", tiling_.columns / 2, "] = {};");
-    if (source_.kind != Primitive::Attention) return out_.line("Tiles::compute(sums, warp);");
+if (!is_attention(source_.kind)) return out_.line("Tiles::compute(sums, warp);");
+    const std::string scale = literal(source_.parameters[0].as<double>(), DType::F32);
+    if (source_.kind == Primitive::AttentionGradient)
+      return out_.line("Tiles::compute(sums, ", query_numbers(), ", first_row, ", scale, ");");
     out_.line("float log_totals[2];");
-    out_.line("Tiles::compute(sums, log_totals, first_row, ",
-              literal(source_.parameters[0].as<double>(), DType::F32), ");");
+    out_.line("Tiles::compute(sums, log_totals, first_row, ", scale, ");");
     if (source_.log_totals == kNone) return;
     const Expr& queries = source_.result_sizes[2];
     out_.line("Tiles::store_log_totals(b", source_.log_totals, " + batch * ", queries,
@@ -158,7 +168,7 @@ class TileEmitter {
     int registers = tiling_.columns / 2 + kOtherRegisters;
     for (const EarlyLoad& load : plan_.epilogues[0].early)
       registers += load.turns * 2 * byte_size(kernel_.buffers[load.buffer].dtype);
-    return plan_.epilogues.size() == 1 && source_.kind != Primitive::Attention &&
+    return plan_.epilogues.size() == 1 && !is_attention(source_.kind) &&
            registers <= registers_for(plan_.threads / kWarp * tiling_.resident);
   }
 

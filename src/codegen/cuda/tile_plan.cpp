@@ -86,8 +86,8 @@ class TilePlanner {
         processors_(processors),
         batch_(extent_of(kernel.rows[0]).constant()),
         rows_(extent_of(kernel.rows[1]).constant()) {
-    for (const View& operand : source_.operands) {
-      ensure(is_half(kernel.buffers[operand.buffer].dtype) && operand.numel().is_constant(),
+for (const View& operand : source_.operands) {
+      ensure(is_half(kernel.buffers[operand.buffer].dtype) != holds_numbers(operand) && operand.numel().is_constant(),
              info(source_.kind).name, " on CUDA takes half-precision operands of fixed sizes");
     }
   }
@@ -96,7 +96,8 @@ class TilePlanner {
     switch (source_.kind) {
       case Primitive::Matmul: plan_product(); break;
       case Primitive::PixelConvolution: plan_convolution(); break;
-      case Primitive::Attention: plan_attention(); break;
+      case Primitive::Attention:
+      case Primitive::AttentionGradient: plan_attention(); break;
       default: fail(info(source_.kind).name, " runs only on the CPU");
     }
     plan_.row_tiles = ceil_div(rows_, plan_.tiling.rows);
@@ -158,24 +159,38 @@ class TilePlanner {
     }
   }
 
+/// The log totals and the offsets are float32, and the copy engine does not read them.
+  bool holds_numbers(const View& operand) const {
+    const auto position = &operand - source_.operands.data();
+    return source_.kind == Primitive::AttentionGradient && (position == 4 || position == 5);
+  }
+
   void plan_attention() {
     constexpr int kMostStages = 4;
-    const int64_t width = source_.result_sizes[3].constant();
+    constexpr int kNumberBytes = 1024;
+    const bool is_gradient = source_.kind == Primitive::AttentionGradient;
+    const int64_t width = source_.operands[0].sizes[3].constant();
     Tiling& tiling = plan_.tiling;
-    tiling.columns = static_cast<int>(round_up(width, kTileSide));
+    tiling.columns = static_cast<int>(round_up(source_.result_sizes[3].constant(), kTileSide));
     tiling.resident = tiling.columns == kTileSide ? 3 : 2;
-    plan_.steps = ceil_div(source_.operands[1].sizes[2].constant(), kTileSide);
+    plan_.is_causal = source_.parameters[1].as<bool>();
+    plan_.keeps_keys = is_gradient && source_.parameters[2].as<bool>();
+    plan_.steps = ceil_div(source_.operands[plan_.keeps_keys ? 0 : 1].sizes[2].constant(), kTileSide);
     plan_.slices = static_cast<int>(ceil_div(width, 16));
     plan_.threads = 2 * tiling.rows + kWarp;
     for (const View& operand : source_.operands) {
-      const bool is_one_bias_row = plan_.maps.size() == 3 && operand.sizes[2] == 1;
-      plan_.maps.push_back(map_of(operand, {3, 2, 1, 0}, is_one_bias_row ? 1 : kTileSide));
+      const bool is_bias = plan_.maps.size() == (is_gradient ? 4 : 3);
+      if (holds_numbers(operand)) continue;
+      plan_.maps.push_back(map_of(operand, {3, 2, 1, 0}, is_bias && operand.sizes[2] == 1 ? 1 : kTileSide));
+      if (is_bias) plan_.bias_rows = plan_.maps.back().lines;
     }
-    const int query_bytes = tiling.columns * kLineBytes;
-    const int stage_bytes = 2 * query_bytes + (plan_.maps.size() > 3 ? kTileSide * kLineBytes : 0);
+    const int head_bytes = static_cast<int>(round_up(width, kTileSide)) * kLineBytes;
+    const int kept_bytes = (is_gradient ? 2 : 1) * head_bytes;
+    const int stage_bytes =
+        2 * head_bytes + (plan_.bias_rows > 0 ? kTileSide * kLineBytes : 0) + (is_gradient ? kNumberBytes : 0);
     tiling.stages = static_cast<int>(std::min<int64_t>(
-        {(tile_bytes_for(tiling.resident) - query_bytes) / stage_bytes, plan_.steps, kMostStages}));
-    operand_bytes_ = query_bytes + tiling.stages * stage_bytes;
+        {(tile_bytes_for(tiling.resident) - kept_bytes) / stage_bytes, plan_.steps, kMostStages}));
+    operand_bytes_ = kept_bytes + tiling.stages * stage_bytes;
   }
 
   void plan_epilogue(const Nest& nest) {
@@ -209,8 +224,7 @@ class TilePlanner {
     constexpr int64_t kMostInBand = 32;
     int64_t column_tiles = 0;
     for (const EpiloguePlan& epilogue : plan_.epilogues) column_tiles += epilogue.column_tiles;
-    const bool is_causal = source_.kind == Primitive::Attention && source_.parameters[1].as<bool>();
-    const int64_t inner_batch = plan_.is_skewed || is_causal ? batch_ : 1;
+const int64_t inner_batch = plan_.is_skewed || plan_.is_causal ? batch_ : 1;
     const int64_t bands = column_tiles == 1 ? 1 : ceil_div(plan_.row_tiles * inner_batch, kMostInBand);
     const int64_t in_band = ceil_div(plan_.row_tiles, bands);
     const Sizes extents{batch_ / inner_batch, ceil_div(plan_.row_tiles, in_band), column_tiles, in_band,
@@ -219,7 +233,8 @@ class TilePlanner {
     const Sizes at = unflatten(Expr::index(kRow, plan_.blocks), extents);
     const Expr tile_row = at[1] * in_band + at[3];
     // The last queries have the most keys to go through, and so start first.
-    plan_.place = {at[0] + at[4], is_causal ? plan_.row_tiles - 1 - tile_row : tile_row, at[2]};
+    const bool is_reversed = plan_.is_causal && !plan_.keeps_keys;
+    plan_.place = {at[0] + at[4], is_reversed ? plan_.row_tiles - 1 - tile_row : tile_row, at[2]};
   }
 
   const Kernel& kernel_;

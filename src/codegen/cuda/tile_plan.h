@@ -36,6 +36,9 @@ struct TilePlan {
   /// Each tile has rows that start equally far into a vector, and moves its columns back by that much. The
   /// batch is then the row's remainder by eight.
   bool is_skewed = false;
+  bool is_causal = false;
+  bool keeps_keys = false;  // and goes through the queries, for their gradient
+  int bias_rows = 0;
   std::vector<TensorMap> maps;          // the left operand and each nest's right one, or those of attention
   std::vector<EpiloguePlan> epilogues;  // in the order of Kernel::nests
   int64_t row_tiles = 0;

@@ -39,10 +39,16 @@ Results log_sigmoid(Call& call) {
 
 Tensor sixth(Tensor x) { return x.builder->on_cpu() ? x / 6 : x * (1.0F / 6); }
 
-Tensor gelu(Tensor x, bool by_tanh) {
-  if (!by_tanh) return x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));
+Tensor gelu_gate(const Call& call, Tensor x) {
   constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return x * 0.5 * (1 + tanh(x * fma(x * x, 0.044715 * kScale, kScale)));
+  // A quarter of the instructions, which counts in a product's epilogue, and ample for half precision.
+  if (call.generates_cuda() && is_half(call.type(0).dtype))
+    return map(ScalarOp::Logistic, {x * fma(x * x, 2 * 0.044715 * kScale, 2 * kScale)});
+  return fma(tanh(x * fma(x * x, 0.044715 * kScale, kScale)), 0.5, 0.5);
+}
+
+Tensor gelu(const Call& call, Tensor x, bool by_tanh) {
+  return by_tanh ? x * gelu_gate(call, x) : x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));
 }
 
 void define_activations(OpTable& table) {
@@ -63,7 +69,7 @@ void define_activations(OpTable& table) {
   });
   floats({"gelu"}, [](Call& call, Tensor x) {
     require(call.text(1) == "none" || call.text(1) == "tanh", "the approximation is unknown");
-    return gelu(x, call.text(1) == "tanh");
+    return gelu(call, x, call.text(1) == "tanh");
   });
   floats({"silu"}, [](Tensor x) { return x / (1 + exp(-x)); });
   floats({"mish"}, [](Tensor x) { return x * tanh(log1p(exp(x))); });

@@ -47,7 +47,8 @@ struct Positions {
   std::optional<int> bias;
   int dropout;
   int causal;
-  int scale;
+int scale;
+  int result = 0;  // of a backward, which has the log totals next
 };
 
 Attention read_attention(Call& call, Positions at) {
@@ -73,25 +74,47 @@ Tensor unexpanded(Call& call, int position, int count) {
   return reshape(once, sizes);
 }
 
-/// The op's first two results, as far as they are needed.
-std::optional<Tensors> in_tiles(Call& call, Positions at) {
-  const TensorType& query = call.type(0);
-  const TensorType& key = call.type(1);
-  if (!query.numel().is_constant() || !key.numel().is_constant() || query.numel() * key.numel() == 0 ||
-      key.sizes != call.type(2).sizes || key.sizes[0] != query.sizes[0] || key.sizes[3] != query.sizes[3] ||
-      !divide_exactly(query.sizes[1], key.sizes[1]))
+/// With a bias that is not repeated in memory. It is nothing unless the sizes are fixed, and fit.
+std::optional<Attention> read_for_tiles(Call& call, Positions at) {
+  const TensorType& query = call.type(at.query);
+  const TensorType& key = call.type(at.query + 1);
+  if (query.rank() != 4 || !query.numel().is_constant() || !key.numel().is_constant() || query.numel() == 0 || key.numel() == 0 ||
+      key.sizes != call.type(at.query + 2).sizes || key.sizes[0] != query.sizes[0] || key.sizes[3] != query.sizes[3] ||
+      !divide_exactly(query.sizes[1], key.sizes[1]) || call.real(at.dropout) != 0)
     return std::nullopt;
   Attention attention = read_attention(call, at);
-  attention.key = unexpanded(call, 1, 2);
-  attention.value = unexpanded(call, 2, 2);
   if (attention.bias) {
     const Tensor bias = unexpanded(call, *at.bias, 3);
     attention.bias = expand(bias, {bias.size(0), bias.size(1), bias.size(2), key.sizes[2]});
   }
+  return attention;
+}
+
+std::optional<Tensors> gradients_in_tiles(Call& call, Positions at) {
+  const std::optional<Attention> attention = read_for_tiles(call, at);
+  if (!attention || attention->key.size(1) != attention->query.size(1) ||
+      (call.node().results.size() > 3 && call.needs_result(3)))
+    return std::nullopt;
+  // The kernels give them an extra dimension, or padding.
+  const Tensor log_totals = call.tensor(at.result + 1);
+  Sizes sizes = attention->result_sizes();
+  sizes.back() = 1;
+  Sizes index = indices_over(sizes);
+  index.resize(log_totals.rank());
+  return tiles::attention_gradients(call, *attention, call.tensor(0), call.tensor(at.result), reindex(log_totals, sizes, index));
+}
+
+/// The op's first two results, as far as they are needed.
+std::optional<Tensors> in_tiles(Call& call, Positions at) {
+  std::optional<Attention> attention = read_for_tiles(call, at);
+  if (!attention) return std::nullopt;
+  attention->key = unexpanded(call, 1, 2);
+  attention->value = unexpanded(call, 2, 2);
+  const TensorType& query = call.type(0);
   const std::vector<Value*>& results = call.node().results;
   const bool trains = results.size() > 1 && call.needs_result(1);
   if (trains && results[1]->type.numel() * query.sizes[3] != query.numel()) return std::nullopt;
-  std::optional<Tensors> own = tiles::attention(call, attention, trains);
+  std::optional<Tensors> own = tiles::attention(call, *attention, trains);
   if (!own) return std::nullopt;
   // A backward takes the result as eager lays it out.
   const bool is_as_eager = trains && results[0]->type.strides[3] == 1;
@@ -121,11 +144,23 @@ Results attention_on_cuda(Call& call, Positions at) {
   return own ? with_empty_rest(call, *own) : call.by_library();
 }
 
-/// Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA
-/// graph.
-Results gradient_on_cuda(Call& call) {
-  if (call.node().ordered) return call.by_library();
+/// PyTorch keeps cuDNN's plans under a key that lacks the strides of the gradient, and so misreads one in
+/// another layout than an earlier call's. Ours all have one layout, and a key of their own: the probability
+/// of dropout has other bits, and is the same as a float.
+void keep_own_cudnn_plan(Call& call, Positions at, Attributes& args) {
+  const Tensor gradient = call.tensor(0);
+  const double dropout = call.real(at.dropout);
+  args[0] = restride(gradient, dense_strides(gradient.sizes(), {0, 2, 1, 3})).value;
+  args[at.dropout] = dropout == 0 ? -0.0 : std::nextafter(dropout, 0.0);
+}
+
+Results gradient_on_cuda(Call& call, Positions at) {
+  if (const std::optional<Tensors> own = gradients_in_tiles(call, at)) return with_empty_rest(call, *own);
   Node stateless{.args = call.args_in_eager_layout()};
+  if (call.node().op.find("cudnn") != std::string::npos && call.type(0).rank() == 4) keep_own_cudnn_plan(call, at, stateless.args);
+  if (call.node().ordered) return call.by_library_with(std::move(stateless.args));
+  // Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA
+  // graph.
   stateless.replace_operands([&](Value* operand) {
     const TensorType& type = operand->type;
     return type.device == kOpaqueDevice ? call.emit(Primitive::Empty, {}, type.dtype, type.sizes).value
@@ -145,8 +180,9 @@ bool has_few_scores(const Attention& attention) {
 
 Results flash_gradient_on_cpu(Call& call) {
   const DType dtype = call.type(0).dtype;
-  const Attention attention =
-      read_attention(call, {.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9});
+const Positions at{.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9, .result = 4};
+  if (const std::optional<Tensors> own = gradients_in_tiles(call, at)) return *own;
+  const Attention attention = read_attention(call, at);
   if (!has_own_matrix_kernels(call, dtype) || !has_few_scores(attention) || call.real(6) != 0)
     return call.by_library();
   const auto flat = [&](Tensor x) { return per_key_head(attention, x); };
@@ -193,7 +229,7 @@ Results flash_attention_on_cpu(Call& call) {
     result = call.emit(
         Primitive::Attention,
         {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
-         attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
+         attention.bias_argument(), attention.scale, attention.causal},
         DType::F32, attention.result_sizes());
   }
   return {cast(result, dtype), log_total};
@@ -204,14 +240,15 @@ Results flash_attention_on_cpu(Call& call) {
 void define_attention(OpTable& table) {
   table.define({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention_on_cpu, flash_strides);
   table.define_library({"_scaled_dot_product_flash_attention_for_cpu_backward"}, flash_gradient_on_cpu);
-  const auto on_cuda = [&](std::string_view kernel, Positions at) {
-    table.define_library({concat("_scaled_dot_product_", kernel, "_attention_backward")}, gradient_on_cuda);
+const auto on_cuda = [&](std::string_view kernel, Positions at, Positions back) {
     table.define_library({concat("_scaled_dot_product_", kernel, "_attention")},
                          [at](Call& call) { return attention_on_cuda(call, at); });
+    table.define_library({concat("_scaled_dot_product_", kernel, "_attention_backward")},
+                         [back](Call& call) { return gradient_on_cuda(call, back); });
   };
-  on_cuda("flash", {.dropout = 3, .causal = 4, .scale = 6});
-  on_cuda("efficient", {.bias = 3, .dropout = 5, .causal = 6, .scale = 7});
-  on_cuda("cudnn", {.bias = 3, .dropout = 5, .causal = 6, .scale = 8});
+  on_cuda("flash", {.dropout = 3, .causal = 4, .scale = 6}, {.query = 1, .dropout = 10, .causal = 11, .scale = 14, .result = 4});
+  on_cuda("efficient", {.bias = 3, .dropout = 5, .causal = 6, .scale = 7}, {.query = 1, .bias = 4, .dropout = 9, .causal = 11, .scale = 12, .result = 5});
+  on_cuda("cudnn", {.bias = 3, .dropout = 5, .causal = 6, .scale = 8}, {.query = 1, .bias = 8, .dropout = 13, .causal = 14, .scale = 15, .result = 4});
 }
 
 }  // namespace firesteel

@@ -57,9 +57,9 @@ Attributes Call::args_in_eager_layout() {
   return std::move(copy.args);
 }
 
-Tensors Call::by_library() {
+Tensors Call::by_library_with(Attributes args) {
   Node kept = node_;
-  kept.args = args_in_eager_layout();
+  kept.args = std::move(args);
 
   Tensors results;
   for (Value* result : graph().append(std::move(kept), types_of(node_.results))->results)

@@ -57,7 +57,8 @@ class Call : public Builder {
   /// The arguments again, for a library call that needs its operands in eager's layout.
   Attributes args_in_eager_layout();
   /// Leaves the whole op to PyTorch, with the result types that it was traced with.
-  Tensors by_library();
+  Tensors by_library() { return by_library_with(args_in_eager_layout()); }
+  Tensors by_library_with(Attributes args);
 
   Expr integer(size_t position) const;
   /// Specialises the program if the integer is symbolic.

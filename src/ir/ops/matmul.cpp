@@ -152,7 +152,7 @@ Tensor finish_product(Call& call, Form form, Tensor product) {
   // A zero beta drops the addend, NaNs and all.
   if (call.real(3) != 0) product = product + expand(scaled(call, widen(call.tensor(0)), 3), product.sizes());
   if (!call.has(5)) return product;
-  return call.flag(5) ? gelu(product, !call.on_cpu()) : maximum(product, 0);
+  return call.flag(5) ? gelu(call, product, !call.on_cpu()) : maximum(product, 0);
 }
 
 Tensor on_tensor_cores(Call& call, Form form, Tensor a, Tensor b, const Sizes& sizes) {

@@ -37,7 +37,9 @@ void define_pointwise(OpTable& table, OpTable::Names names, Domain domain, Funct
 /// `x` times the number at `position`, which is usually one.
 Tensor scaled(Call& call, Tensor x, int position);
 Tensor power(Tensor base, double exponent);
-Tensor gelu(Tensor x, bool by_tanh);
+Tensor gelu(const Call& call, Tensor x, bool by_tanh);
+/// What the tanh form of GELU multiplies `x` by.
+Tensor gelu_gate(const Call& call, Tensor x);
 /// On CUDA eager multiplies by a float32 constant, whatever the dtype.
 Tensor sixth(Tensor x);
 

@@ -12,8 +12,8 @@ Tensor gelu_slope(Call& call, Tensor x) {
   if (call.text(2) == "none")
     return 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)})) +
            x * exp(x * x * -0.5) * (kScale / 2);
-  const Tensor bend = tanh(x * fma(x * x, 0.044715 * kScale, kScale));
-  return 0.5 * (1 + bend) + 0.5 * x * (1 - bend * bend) * fma(x * x, 3 * 0.044715 * kScale, kScale);
+const Tensor gate = gelu_gate(call, x);
+  return fma(x * gate * (1 - gate), fma(x * x, 6 * 0.044715 * kScale, 2 * kScale), gate);
 }
 
 Tensor elu_gradient(Call& call, const Tensors& x) {

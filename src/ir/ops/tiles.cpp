@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "ir/ops/op_table.h"
+#include "ir/ops/statistics.h"
 #include "ir/tiling.h"
 #include "support/numbers.h"
 
@@ -58,22 +59,18 @@ double bytes_of(Tensor x) { return 2 * static_cast<double>(x.numel().constant())
 /// `x[N, H, W, C]` with the taps of each window along W as its channels, and `weight` likewise. A few
 /// channels alone would fill little of a step.
 void fold_width(Tensor& x, Tensor& weight, Window& window) {
-  const Expr& channels = x.size(3);
-  const Expr taps = window.length * channels;
-  const Expr depth = ceildiv(taps, kLineAlignment) * kLineAlignment;
+const Expr taps = ceildiv(window.length, kLineAlignment) * kLineAlignment;
+  const Expr channels = knob("FS_STEM", 0) > 0 ? Expr(static_cast<int64_t>(knob("FS_STEM", 0))) : x.size(3);
   const Piece zero{x.builder->constant(0.0, x.dtype()), {}, {}};
-  const Sizes image{x.size(0), x.size(1), window.count, depth};
-  Sizes at = indices_over(image);
-  const Expr column = window.begin(at[2], x.size(2)) + floordiv(at[3], channels) * window.dilation;
-  x = piecewise(
-      image,
-      {{x, {at[0], at[1], column, mod(at[3], channels)}, {column, x.size(2) - 1 - column, taps - 1 - at[3]}},
-       zero});
-  const Sizes filters{weight.size(0), weight.size(1), 1, depth};
-  at = indices_over(filters);
-  weight = piecewise(
-      filters,
-      {{weight, {at[0], at[1], floordiv(at[3], channels), mod(at[3], channels)}, {taps - 1 - at[3]}}, zero});
+  const auto fold = [&](Tensor y, const Expr& count, const Window& each) {
+    const Sizes sizes{y.size(0), y.size(1), count, channels, taps};
+    const Sizes at = indices_over(sizes);
+    const Expr column = each.begin(at[2], y.size(2)) + at[4] * each.dilation;
+    const Piece inside{y, {at[0], at[1], column, at[3]}, {column, y.size(2) - 1 - column, each.length - 1 - at[4], y.size(3) - 1 - at[3]}};
+    return reshape(restride(piecewise(sizes, {inside, zero}), contiguous_strides(sizes)), {sizes[0], sizes[1], count, channels * taps});
+  };
+  x = fold(x, window.count, window);
+  weight = fold(weight, 1, {.count = 1, .length = window.length});
   window = {.count = window.count, .length = 1};
 }
 
@@ -83,6 +80,21 @@ bool can_walk(const Window& window) {
   return std::ranges::all_of(Sizes{window.stride, window.padding, window.dilation}, &Expr::is_constant) &&
          window.stride.range().within(1, 8) && window.padding.range().within(0, 127) &&
          reach.range().within(0, 127);
+}
+
+bool can_tile(const Call& call, const Attention& attention, int64_t most_features) {
+  Tensors operands{attention.query, attention.key, attention.value};
+  if (attention.bias) operands.push_back(*attention.bias);
+  const Expr& width = attention.query.size(3);
+  return can_tile(call, operands) && is_aligned(width) && width.constant() <= most_features &&
+         attention.value.size(3) == width && (!attention.causal || attention.query.size(2) == attention.key.size(2));
+}
+
+/// That one multiprocessor takes, of 64 queries, keys and features each.
+int64_t steps_of(const Attention& attention) {
+  const Sizes scores = attention.score_sizes();
+  const int64_t blocks = (scores[0] * scores[1] * ceildiv(scores[2], kTileSide)).constant();
+  return ceil_div(blocks, kProcessors) * (ceildiv(scores[3], kTileSide) * ceildiv(attention.query.size(3), kTileSide)).constant();
 }
 
 }  // namespace
@@ -126,7 +138,7 @@ std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vect
   weight = channels_last(weight);
   if (windows.size() == 1) windows.insert(windows.begin(), {.count = 1, .length = 1});
   const bool has_odd_channels = !is_aligned(x.size(3));
-  if (has_odd_channels && (x.size(3) * windows[1].length).constant() > kTileSide) return std::nullopt;
+  if (has_odd_channels && x.size(3).constant() * round_up(windows[1].length.constant(), kLineAlignment) > kTileSide) return std::nullopt;
   if (has_odd_channels) fold_width(x, weight, windows[1]);
 
   const int64_t taps = (weight.size(1) * weight.size(2)).constant();
@@ -154,28 +166,44 @@ std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vect
 }
 
 std::optional<Tensors> attention(Call& call, const Attention& attention, bool with_log_totals) {
-  Tensors operands{attention.query, attention.key, attention.value};
-  if (attention.bias) operands.push_back(*attention.bias);
-  const Expr& width = attention.query.size(3);
-  if (!can_tile(call, operands) || !is_aligned(width) || width.constant() > 2 * kTileSide ||
-      attention.value.size(3) != width ||
-      (attention.causal && attention.query.size(2) != attention.key.size(2)) || knob("FS_ATT", 1) == 0)
-    return std::nullopt;
+if (!can_tile(call, attention, 2 * kTileSide) || knob("FS_ATT", 1) == 0) return std::nullopt;
   // Libraries take larger blocks, which win once there are many, unless a bias slows them down.
   constexpr int64_t kMostSteps = 96;
-  const Sizes scores = attention.score_sizes();
-  const int64_t blocks = (scores[0] * scores[1] * ceildiv(scores[2], kTileSide)).constant();
-  const int64_t steps = ceil_div(blocks, kProcessors) * ceildiv(scores[3], kTileSide).constant() *
-                        ceil_div(width.constant(), kTileSide);
-  if (!attention.bias && static_cast<double>(steps) > kMostSteps * knob("FS_ATT", 1)) return std::nullopt;
+  if (!attention.bias && steps_of(attention) > kMostSteps * knob("FS_ATT", 1)) return std::nullopt;
 
+  const Sizes scores = attention.score_sizes();
   std::vector<TensorType> types{call.type_for(DType::F32, attention.result_sizes())};
   if (with_log_totals) types.push_back(call.type_for(DType::F32, {scores[0], scores[1], scores[2]}));
   return call.emit_all(
       Primitive::Attention,
       {attention.query.value, attention.key.value, attention.value.value,
-       attention.bias ? Attribute(attention.bias->value) : Attribute(), attention.scale, attention.causal},
+       attention.bias_argument(), attention.scale, attention.causal},
       std::move(types));
+}
+
+std::optional<Tensors> attention_gradients(Call& call, const Attention& attention, Tensor gradient, Tensor result, Tensor log_totals) {
+  // Libraries compute the weights once, which wins in the long run.
+  constexpr int64_t kMostSteps = 96;
+  if (!can_tile(call, attention, kTileSide) || gradient.dtype() != attention.query.dtype() ||
+      (!attention.bias && steps_of(attention) > kMostSteps * knob("FS_GRAD", 1)) || knob("FS_GRAD", 1) == 0)
+    return std::nullopt;
+  const Tensor offsets = sum(widen(gradient) * widen(result), {3});
+  const auto of_side = [&](bool of_keys, const Sizes& sizes) {
+    return stored(call.emit(Primitive::AttentionGradient,
+                            {attention.query.value, attention.key.value, attention.value.value, gradient.value,
+                             log_totals.value, offsets.value, attention.bias_argument(), attention.scale,
+                             attention.causal, of_keys},
+                            DType::F32, sizes),
+                  gradient.dtype(), Dims{0, 2, 1, 3});
+  };
+  const Sizes& sizes = attention.key.sizes();
+  const Tensor of_queries = of_side(false, attention.query.sizes());
+  const Tensor side_by_side = of_side(true, {sizes[0], sizes[1], sizes[2], 2 * kTileSide});
+  const Tensor apart = stored(reshape(side_by_side, {sizes[0], sizes[1], sizes[2], 2, kTileSide}),
+                              gradient.dtype(), Dims{3, 0, 2, 1, 4});
+  const Sizes at = indices_over(sizes);
+  const auto half = [&](int which) { return reindex(apart, sizes, {at[0], at[1], at[2], which, at[3]}); };
+  return Tensors{of_queries, half(0), half(1)};
 }
 
 Tensor stored(Tensor result, DType dtype, std::optional<Dims> order) {

@@ -18,6 +18,9 @@ std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vect
 /// The result in float32 and, if it is asked for, the log of each row's total.
 std::optional<Tensors> attention(Call& call, const Attention& attention, bool with_log_totals);
 
+/// The gradients of the query, the key and the value, in their dtype.
+std::optional<Tensors> attention_gradients(Call& call, const Attention& attention, Tensor gradient, Tensor result, Tensor log_totals);
+
 /// A result as its kernel stores it, so that no reader makes it store float32 instead.
 Tensor stored(Tensor result, DType dtype, std::optional<Dims> order = std::nullopt);
 
