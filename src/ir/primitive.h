@@ -32,8 +32,10 @@ enum class Primitive : uint8_t {
   Attention,
 
   // (query, key, value, gradient, log totals, offsets, bias or none, scale, causal, of keys)   float32; CUDA
-  // alone. The gradient of the queries, or [B, H, S, 128] with those of the keys and the values in its halves.
-  AttentionGradient,};
+  // alone. The gradient of the queries, or [B, H, S, 128] with those of the keys and the values in its
+  // halves.
+  AttentionGradient,
+};
 
 struct PrimitiveInfo {
   std::string_view name;

@@ -54,7 +54,7 @@ enum class ScalarClass : uint8_t {
   X(Exp, "exp", 1, Real, 12)                                                            \
   X(Tanh, "tanh", 1, Real, 14)                                                          \
   X(Erf, "erf", 1, Real, 16)                                                            \
-  X(Logistic, "logistic", 1, Real, 4) /* 1 / (1 + e^-x), to five digits or more */ \
+  X(Logistic, "logistic", 1, Real, 4) /* 1 / (1 + e^-x), to five digits or more */      \
   X(Exp2, "exp2", 1, Real, 30)                                                          \
   X(Expm1, "expm1", 1, Real, 40)                                                        \
   X(Log, "log", 1, Real, 30)                                                            \

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <limits>
+#include <optional>
 
 #include "support/numbers.h"
 
@@ -18,26 +19,45 @@ double knob(const char* name, double otherwise) {
 constexpr int kMostResident = 3;
 constexpr int kMostStages = 8;
 
-/// The constants are microseconds, fitted to a sweep of shapes and tilings.
-double time_of(const Tiling& tiling, int64_t steps, int64_t turns) {
-  const double area = tiling.rows * tiling.columns / 1e4;
-  const double step = std::max(0.19 * area, 0.096 * (tiling.rows + tiling.columns) / 100);
-  const double wait = 0.05 + 0.34 / std::max(tiling.stages - 1, 1);
-  const auto rounds = static_cast<double>(ceil_div(turns, tiling.resident));
-  const auto tiles = static_cast<double>(turns);
-  // One block's epilogue runs beside the products of another.
-  const double epilogues = tiling.resident == 1 ? tiles : std::max(1.0, tiles / 2);
-  return 0.7 + 0.3 * rounds + static_cast<double>(steps) * std::max(tiles * step, rounds * wait) +
-         1.85 * area * epilogues;
+// The constants below are microseconds, fitted to a sweep of shapes and tilings.
+
+/// The longest of what the tensor cores, shared memory and the copy engine take.
+double step_time(const Tiling& tiling, int64_t channels) {
+  const int lines_moved =
+      tiling.rows / kTileSide * (kTileSide + tiling.columns) + tiling.rows + tiling.columns;
+  // A pixel that starts within a line of the cache takes longer.
+  const double pixel = channels == 0 ? 0 : channels % 64 == 0 ? 2.2e-3 : channels % 32 == 0 ? 3.3e-3 : 6e-3;
+  return std::max({1.67e-5 * tiling.rows * tiling.columns, 5.1e-4 * lines_moved,
+                   pixel * tiling.rows + 5e-4 * tiling.columns});
 }
 
-bool fits(const Tiling& tiling, int64_t steps) {
+double time_of(const Tiling& tiling, const ProductSizes& sizes, int64_t turns) {
+  const auto steps = static_cast<double>(sizes.steps);
+  const auto tiles = static_cast<double>(turns);
+  const auto rounds = static_cast<double>(ceil_div(turns, tiling.resident));
+  const double wait = 0.06 + 0.65 / std::max(tiling.stages - 1, 1);
+  const double products = steps * std::max(tiles * step_time(tiling, sizes.channels), rounds * wait);
+  const double epilogue = 1.6e-4 * tiling.rows * tiling.columns;
+  if (tiling.is_persistent)
+    return knob("FS_PER", 1) *
+           (1.5 + std::max(products + 0.2 * tiles * epilogue, products / tiles + (tiles - 1) * epilogue) +
+            epilogue);
+  // Blocks on one multiprocessor mostly keep in step, so little of an epilogue is hidden.
+  return 0.8 + 0.45 * rounds + products +
+         epilogue * (tiling.resident == 1 ? tiles : std::max(1.0, 0.7 * tiles));
+}
+
+/// With as many stages as there is room and use for, if that is enough.
+std::optional<Tiling> with_stages(Tiling tiling, int64_t steps) {
   constexpr int kOtherRegisters = 32;
-  constexpr int kResultBytes = 5;  // a float, and the padding between rows
-  const int warps = tiling.rows / 16 + 2;
-  return tiling.stages >= std::min<int64_t>(steps, 2) &&
-         tiling.rows * tiling.columns * kResultBytes <= tile_bytes_for(tiling.resident) &&
-         tiling.columns / 2 + kOtherRegisters <= registers_for(warps * tiling.resident);
+  const int room = tile_bytes_for(tiling.resident) - (tiling.is_persistent ? tiling.result_bytes() : 0);
+  const int useful =
+      static_cast<int>(std::min<int64_t>(tiling.is_persistent ? kMostStages : steps, kMostStages));
+  tiling.stages = std::min(room / tiling.stage_bytes(), useful);
+  const bool fits = tiling.stages >= std::min(useful, 2) &&
+                    tiling.result_bytes() <= tile_bytes_for(tiling.resident) &&
+                    tiling.columns / 2 + kOtherRegisters <= registers_for(tiling.warps() * tiling.resident);
+  return fits ? std::optional(tiling) : std::nullopt;
 }
 
 }  // namespace
@@ -56,16 +76,17 @@ Tiling choose_tiling(const ProductSizes& sizes, int processors) {
     for (const int64_t each : sizes.columns)
       tiles += sizes.batch * ceil_div(sizes.rows, rows) * ceil_div(each, columns);
     const int64_t turns = ceil_div(tiles, processors);
-    for (int resident = 1; resident <= kMostResident; ++resident) {
-      const int room = tile_bytes_for(resident) / ((rows + columns) * kTileSide * 2);
-      Tiling tiling{rows, columns, static_cast<int>(std::min<int64_t>({room, sizes.steps, kMostStages})),
-                    resident};
-      if (!fits(tiling, sizes.steps)) continue;
-      tiling.microseconds = time_of(tiling, sizes.steps, turns);
-      if (resident > turns)
-        tiling.microseconds += knob("FS_ROOM", 0.01) * static_cast<double>(resident > 2 ? 100 : 1);
-      if (knob("FS_TILE", 0) == rows * 10000 + columns * 10 + resident) return tiling;
-      if (tiling.microseconds < best.microseconds) best = tiling;
+    // Without a count, a persistent block has its multiprocessor to itself.
+    for (int resident = 0; resident <= std::min<int64_t>(kMostResident, turns); ++resident) {
+      std::optional<Tiling> tiling = with_stages({.rows = rows,
+                                                  .columns = columns,
+                                                  .resident = std::max(resident, 1),
+                                                  .is_persistent = resident == 0},
+                                                 sizes.steps);
+      if (!tiling) continue;
+      tiling->microseconds = time_of(*tiling, sizes, turns);
+      if (knob("FS_TILE", 0) == rows * 10000 + columns * 10 + resident) return *tiling;
+      if (tiling->microseconds < best.microseconds) best = *tiling;
     }
   }
   return best;

@@ -18,6 +18,7 @@ struct ProductSizes {
   std::vector<int64_t> columns;  // of each product that shares the left factor
   int64_t steps = 0;
   bool has_right_along_sum = true;
+  int64_t channels = 0;  // of a convolution, whose left operand is fetched pixel by pixel
 };
 
 struct Tiling {
@@ -25,7 +26,16 @@ struct Tiling {
   int columns = kTileSide;
   int stages = 1;    // steps whose operands are in shared memory at once
   int resident = 1;  // blocks on one multiprocessor
+  /// The block takes one tile after another, and has further warps that finish each while the next is summed.
+  bool is_persistent = false;
   double microseconds = 0;
+
+  int strips() const { return (columns + kTileSide - 1) / kTileSide; }
+  int stage_bytes() const { return (rows + columns) * kTileSide * 2; }
+  /// Of a finished tile, in float32 and with gaps.
+  int result_bytes() const { return strips() * rows * 72 * 4; }
+  /// The last two fetch.
+  int warps() const { return rows / (is_persistent ? 8 : 16) + 2; }
 };
 
 Tiling choose_tiling(const ProductSizes& sizes, int processors);

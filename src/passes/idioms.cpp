@@ -36,14 +36,17 @@ class Reader {
   explicit Reader(const Graph& graph) : uses_(count_uses(graph)) {}
 
   const Node* inner(const Value* value, std::string_view op) const {
-const bool can_go = value != nullptr && (uses_.empty() || (value->id < std::ssize(uses_) && uses_[value->id] == 1));
+    const bool can_go =
+        value != nullptr && (uses_.empty() || (value->id < std::ssize(uses_) && uses_[value->id] == 1));
     return can_go ? made_by(value, op) : nullptr;
   }
 
   /// `x` and `y`, where the value is `op(x, y)`.
   std::pair<Value*, Value*> operands(const Value* value, std::string_view op) const {
     const Node* node = inner(value, op);
-    if (node == nullptr || node->operands().size() != 2 || (node->args.size() > 2 && node->args[2] != Attribute(1))) return {};
+    if (node == nullptr || node->operands().size() != 2 ||
+        (node->args.size() > 2 && node->args[2] != Attribute(1)))
+      return {};
     return {node->operand(0), node->operand(1)};
   }
 
@@ -109,15 +112,21 @@ constexpr double kGeluCube = 0.044715;
 /// `x`, where the value is tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)).
 Value* gelu_input(const Reader& read, const Value* bend) {
   const Node* node = read.inner(bend, "aten::tanh");
-  const auto [x, cubed] = read.operands(node ? read.operand_with(node->operand(0), kMul, kGeluScale) : nullptr, kAdd);
-  return x != nullptr && is_float(x->type.dtype) && read.operand_with(read.operand_with(cubed, kMul, kGeluCube), kPow, 3) == x ? x : nullptr;
+  const auto [x, cubed] =
+      read.operands(node ? read.operand_with(node->operand(0), kMul, kGeluScale) : nullptr, kAdd);
+  return x != nullptr && is_float(x->type.dtype) &&
+                 read.operand_with(read.operand_with(cubed, kMul, kGeluCube), kPow, 3) == x
+             ? x
+             : nullptr;
 }
 
 /// 0.5 * x * (1 + tanh(...)).
 Value* as_gelu(const Reader& read, const Node& node, Builder& builder) {
   if (node.operands().size() != 2) return nullptr;
   Value* x = gelu_input(read, read.operand_with(node.operand(1), kAdd, 1));
-  return x != nullptr && read.operand_with(node.operand(0), kMul, 0.5) == x ? append_op(builder, "aten::gelu", {x, std::string("tanh")}) : nullptr;
+  return x != nullptr && read.operand_with(node.operand(0), kMul, 0.5) == x
+             ? append_op(builder, "aten::gelu", {x, std::string("tanh")})
+             : nullptr;
 }
 
 /// What autograd makes of that: the sum of what reaches `x` through the tanh, the cube and the half.
@@ -128,11 +137,13 @@ Value* as_gelu_gradient(const Node& node, Builder& builder) {
   const auto [gradient, gate] = read.operands(read.operand_with(outside, kMul, 0.5), kMul);
   Value* bend = read.operand_with(gate, kAdd, 1);
   Value* x = gelu_input(read, bend);
-  const auto [of_bend, saved] = read.operands(read.operand_with(linear, kMul, kGeluScale), "aten::tanh_backward");
+  const auto [of_bend, saved] =
+      read.operands(read.operand_with(linear, kMul, kGeluScale), "aten::tanh_backward");
   const auto [same_gradient, half] = read.operands(of_bend, kMul);
   const auto [of_cube, slope] = read.operands(cubic, kMul);
-  const bool fits = x != nullptr && saved == bend && same_gradient == gradient && gradient->type.dtype == x->type.dtype &&
-                    gradient->type.sizes == x->type.sizes && read.operand_with(half, kMul, 0.5) == x &&
+  const bool fits = x != nullptr && saved == bend && same_gradient == gradient &&
+                    gradient->type.dtype == x->type.dtype && gradient->type.sizes == x->type.sizes &&
+                    read.operand_with(half, kMul, 0.5) == x &&
                     read.operand_with(of_cube, kMul, kGeluCube) == linear &&
                     read.operand_with(read.operand_with(slope, "aten::mul.Scalar", 3), kPow, 2) == x;
   return fits ? append_op(builder, "aten::gelu_backward", {gradient, x, std::string("tanh")}) : nullptr;
@@ -247,7 +258,9 @@ int64_t timestep_flip(Graph& graph, PassContext& context) {
 int64_t fuse_gelu(Graph& graph, PassContext& context) {
   const int64_t gradients = replace_each(graph, context, kAdd, &as_gelu_gradient);
   const Reader read(graph);
-  return gradients + replace_each(graph, context, kMul, [&](const Node& node, Builder& builder) { return as_gelu(read, node, builder); });
+  return gradients + replace_each(graph, context, kMul, [&](const Node& node, Builder& builder) {
+           return as_gelu(read, node, builder);
+         });
 }
 
 int64_t fuse_attention(Graph& graph, PassContext& context) {

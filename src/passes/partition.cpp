@@ -61,7 +61,7 @@ class Partitioner {
       roles_[output.value->id].leaves_checkpoint = true;
     }
     for (const Value* input : joint.overwritten) roles_[input->id].is_overwritten = true;
-for (const auto& node : graph_.nodes) {
+    for (const auto& node : graph_.nodes) {
       const bool multiplies = node->op == "aten::mm" || node->op == "aten::addmm" || node->op == "aten::bmm";
       for (Value* operand : node->operands()) {
         if (multiplies) roles_[base_of(operand)->id].is_factor[node->origin.is_backward] = true;

@@ -159,7 +159,7 @@ class Chooser {
 }  // namespace
 
 LayoutNeed need_of_operand(const Node& contraction, size_t position, const Capabilities& capabilities) {
-if (capabilities.target_for(contraction.device()) == Target::Cuda) {
+  if (capabilities.target_for(contraction.device()) == Target::Cuda) {
     if (!is_half(contraction.operand(position)->type.dtype)) return LayoutNeed::Contiguous;
     return contraction.primitive == Primitive::Matmul ? LayoutNeed::AlignedInMatrix : LayoutNeed::AlignedLast;
   }

@@ -150,11 +150,12 @@ Value* Arithmetic::math_function(ScalarOp op, DType dtype, const std::vector<Val
   if (single && op == ScalarOp::Tanh)
     return odd_rational(x[0], kTanh.limit, kTanh.numerator, kTanh.denominator);
   if (single && op == ScalarOp::Erf) return odd_rational(x[0], kErf.limit, kErf.numerator, kErf.denominator);
-if (op == ScalarOp::Logistic) {
+  if (op == ScalarOp::Logistic) {
     Value* one = ConstantFP::get(x[0]->getType(), 1);
-    return ir_.CreateFDiv(one, ir_.CreateFAdd(one, math_function(ScalarOp::Exp, dtype, {ir_.CreateFNeg(x[0])})));
+    return ir_.CreateFDiv(one,
+                          ir_.CreateFAdd(one, math_function(ScalarOp::Exp, dtype, {ir_.CreateFNeg(x[0])})));
   }
-    if (single && op == ScalarOp::Log) return log(x[0]);
+  if (single && op == ScalarOp::Log) return log(x[0]);
   if (single && op == ScalarOp::Log1p) return log1p(x[0]);
   // These need a multiply-add that rounds once.
   if (isa_ != Isa::Baseline) {

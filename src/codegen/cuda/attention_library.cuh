@@ -80,8 +80,8 @@ INLINE void scale_and_bias(float (&scores)[32], float scale, const char* bias) {
       const int place = kRowsAreKeys ? row_of_score(k) : column_of_score(k & ~1);
       const int vector = kRowsAreKeys ? threadIdx.x / 32 * 2 + k % 4 / 2 : k / 4;
       const char* at = bias + line * kLineBytes + (vector ^ line % 8) * 16 + place % 8 * 2;
-      const u16 bits = kRowsAreKeys ? *reinterpret_cast<const u16*>(at)
-                                    : *reinterpret_cast<const u32*>(at) >> k % 2 * 16;
+      const u16 bits =
+          kRowsAreKeys ? *reinterpret_cast<const u16*>(at) : *reinterpret_cast<const u32*>(at) >> k % 2 * 16;
       scores[k] = fmaf(scores[k], scale, from_half<kIsBfloat>(bits));
     }
   }
@@ -258,7 +258,9 @@ struct AttentionGradient {
     for (int step = first_step(first); step <= last_step(first); ++step, ring.advance()) {
       float weights[32];
       float slopes[32];
-      const auto start_slopes = [&] { multiply_lines<kIsBfloat, kSlices>(slopes, kept + kBoxBytes, ring.address() + kBoxBytes); };
+      const auto start_slopes = [&] {
+        multiply_lines<kIsBfloat, kSlices>(slopes, kept + kBoxBytes, ring.address() + kBoxBytes);
+      };
       ring.wait_until_full();
       multiply_lines<kIsBfloat, kSlices>(weights, kept, ring.address());
       // The keys' side has no registers for both at once.
@@ -271,7 +273,7 @@ struct AttentionGradient {
         hide_keys<kKeys, kIsCausal, kOfKeys>(weights);
 #pragma unroll
       for (int k = 0; k < 32; ++k) weights[k] = power_of_two((weights[k] - number(0, k)) * kToPower);
-const Rounded<kIsBfloat> rounded(weights);
+      const Rounded<kIsBfloat> rounded(weights);
       if constexpr (kOfKeys) {
         start_slopes();
         mix_lines(parts[1], rounded, ring.address() + kBoxBytes);
@@ -279,7 +281,8 @@ const Rounded<kIsBfloat> rounded(weights);
       wait_for_products<kOfKeys ? 1 : 0>();
       pin(slopes);
 #pragma unroll
-      for (int k = 0; k < 32; ++k) slopes[k] = (kOfKeys ? rounded[k] : weights[k]) * (slopes[k] - number(1, k));
+      for (int k = 0; k < 32; ++k)
+        slopes[k] = (kOfKeys ? rounded[k] : weights[k]) * (slopes[k] - number(1, k));
       mix_lines<kIsBfloat>(parts[0], slopes, ring.address());
       wait_for_products<0>();
       pin(sums);

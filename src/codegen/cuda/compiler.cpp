@@ -166,6 +166,8 @@ void Compiler::prepare_tiles(const Kernel& source, CompiledKernel& kernel) const
   const TilePlan plan = plan_tiles(source, processors_);
   kernel.threads = plan.threads;
   kernel.blocks = plan.blocks;
+
+  if (plan.tiling.is_persistent) kernel.most_blocks = processors_;
   kernel.shared_bytes = plan.shared_bytes;
   kernel.maps = plan.maps;
   for (TensorMap& map : kernel.maps) {

@@ -83,7 +83,9 @@ INLINE double logistic(double x) { return 1 / (1 + exp(-x)); }
 
 INLINE float logisticf(float x) {
 #ifdef __CUDA_ARCH__
-  asm("{mul.f32 %0, %0, 0fBFB8AA3B; ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;}" : "+f"(x));
+  asm("{mul.f32 %0, %0, 0fBFB8AA3B; ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, "
+      "%0;}"
+      : "+f"(x));
   return x;
 #else
   return logistic(x);

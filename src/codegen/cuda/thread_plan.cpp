@@ -224,7 +224,7 @@ class NestPlanner {
       return group;
     }
     // Threads side by side should cover what lies together in memory.
-bool rereads = false;
+    bool rereads = false;
     int passes = 0;
     for (size_t k = 0; k < along_.size(); ++k) {
       if (along_[k] == Along::Nothing) continue;
@@ -239,9 +239,9 @@ bool rereads = false;
       if (units < 2 * group || (group == kWarp && units <= 4 * kWarp)) return false;
       // Each thread of a product has all its loads in flight at once.
       if (is_product_ && units > 8 * group && group < 256) return true;
-// With few rows under way, a second pass finds each in the cache.
-      if (passes > 1 && units > (std::getenv("FS_RE") ? std::atoi(std::getenv("FS_RE")) : 8) * group) return true;
-            return rows * group * 2 <= kEnoughThreads || (rereads && units > 2 * group);
+      // With few rows under way, a second pass finds each in the cache.
+      if (passes > 1 && units > 8 * group && group < 512) return true;
+      return rows * group * 2 <= kEnoughThreads || (rereads && units > 2 * group);
     };
     while (group < kMaxThreads && is_worth_doubling()) group *= 2;
     return group;

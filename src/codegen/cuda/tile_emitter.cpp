@@ -19,23 +19,19 @@ class TileEmitter {
   Source emit(const std::string& name) {
     declare_tiles();
     out_.line("let_next_kernel_start();");
-    locate_tile();
+    out_.line("const int warp = from_thread(threadIdx.x / 32, 0);");
+    out_.line("float* const tile = reinterpret_cast<float*>(shared_memory() + ", plan_.result_start, ");");
     out_.line("Tiles::start();");
+    if (!is_attention(source_.kind)) out_.line("Tiles::Stages ring;");
     {
-      const auto feeders = out_.block("if (warp >= ", warps_, ')');
-is_attention(source_.kind) ? feed_attention() : feed_product();
+      const auto feeders = out_.block("if (warp >= ", first_feeder(), ')');
+      is_attention(source_.kind) ? each_tile([&] { feed_attention(); }) : feed_product();
       out_.line("return;");
     }
+    if (tiling_.is_persistent) multiply_for_others();
     out_.line("wait_for_previous_kernel();");
     out_.line("const Index fold = threadIdx.x % 8;");
-    if (starts_loads_first()) start_loads(plan_.epilogues[0]);
-    compute();
-    out_.line("spread_tile<", tiling_.rows, ">(sums);");
-    for (size_t nest = 0; nest < plan_.epilogues.size(); ++nest) {
-      const auto branch = out_.block("if (nest == ", nest, ')');
-      if (!starts_loads_first()) start_loads(plan_.epilogues[nest]);
-      emit_epilogue(plan_.epilogues[nest]);
-    }
+    each_tile([&] { finish_tile(); });
     std::vector<std::string> maps;
     for (size_t k = 0; k < plan_.maps.size(); ++k)
       maps.push_back(concat("const __grid_constant__ TensorMap map", k));
@@ -49,22 +45,66 @@ is_attention(source_.kind) ? feed_attention() : feed_product();
       out_.line("typedef ", tiles, '<', is_bfloat, ", ", join(settings), "> Tiles;");
     };
     if (source_.kind == Primitive::Attention) {
-declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[1].sizes[1], plan_.bias_rows, plan_.is_causal});
+      declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[1].sizes[1],
+                            plan_.bias_rows, plan_.is_causal});
     } else if (source_.kind == Primitive::AttentionGradient) {
-      declare("AttentionGradient", {tiling_.stages, plan_.slices, plan_.maps[0].sizes[1], plan_.maps[1].sizes[1], plan_.bias_rows, plan_.is_causal, plan_.keeps_keys});
+      declare("AttentionGradient",
+              {tiling_.stages, plan_.slices, plan_.maps[0].sizes[1], plan_.maps[1].sizes[1], plan_.bias_rows,
+               plan_.is_causal, plan_.keeps_keys});
     } else {
       declare("Product", {tiling_.rows, tiling_.columns, tiling_.stages, plan_.steps, plan_.slices,
-                          plan_.has_turned_left, plan_.has_turned_right});
+                          plan_.has_turned_left, plan_.has_turned_right, tiling_.is_persistent});
     }
   }
 
+  int first_feeder() const { return tiling_.is_persistent ? 2 * warps_ : warps_; }
+
+  void each_tile(FunctionRef<void()> emit_tile) {
+    if (tiling_.is_persistent) out_.line("#pragma unroll 1");
+    const auto tile = tiling_.is_persistent ? out_.block("for (Index row = blockIdx.x; row < ", plan_.blocks,
+                                                         "; row += gridDim.x)")
+                                            : out_.block();
+    if (!tiling_.is_persistent) out_.line("const Index row = blockIdx.x;");
+    locate_tile();
+    emit_tile();
+  }
+
+  void multiply_for_others() {
+    out_.line("Handover handover{warp % ", warps_, "};");
+    const auto multipliers = out_.block("if (warp >= ", warps_, ')');
+    each_tile([&] {
+      compute();
+      out_.line("handover.wait_until_free();");
+      out_.line("spread_tile<", tiling_.rows, ">(tile, sums, handover.warp);");
+      out_.line("handover.pass_on(true);");
+    });
+    out_.line("return;");
+  }
+
+  void finish_tile() {
+    if (starts_loads_first()) start_loads(plan_.epilogues[0]);
+    if (tiling_.is_persistent) {
+      out_.line("handover.wait_until_full();");
+    } else {
+      compute();
+      // The tile takes the place of the stages.
+      out_.line("meet<", 2 * tiling_.rows, ">();");
+      out_.line("spread_tile<", tiling_.rows, ">(tile, sums, warp);");
+      out_.line("__syncwarp();");
+    }
+    for (size_t nest = 0; nest < plan_.epilogues.size(); ++nest) {
+      const auto branch = out_.block("if (nest == ", nest, ')');
+      if (!starts_loads_first()) start_loads(plan_.epilogues[nest]);
+      emit_epilogue(plan_.epilogues[nest]);
+    }
+    if (tiling_.is_persistent) out_.line("handover.pass_on(false);");
+  }
+
   void locate_tile() {
-    out_.line("const int warp = from_thread(threadIdx.x / 32, 0);");
-    out_.line("const Index row = blockIdx.x;");
     out_.line("const Index batch = ", out_.index(plan_.place[0]), ';');
     out_.line("const Index tile_row = ", out_.index(plan_.place[1]), ';');
     if (!provably_non_negative(plan_.row_tiles - 1 - plan_.place[1]))
-      out_.line("if (tile_row >= ", plan_.row_tiles, ") return;");
+      out_.line("if (tile_row >= ", plan_.row_tiles, tiling_.is_persistent ? ") continue;" : ") return;");
     out_.line("const int first_row = tile_row * ", tiling_.rows, ';');
     out_.line("Index tile_column = ", out_.index(plan_.place[2]), ';');
     out_.line("int nest = 0;");
@@ -76,21 +116,26 @@ declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[
 
   void feed_product() {
     out_.line("if (!is_elected()) return;");
-    const bool convolves = source_.kind == Primitive::PixelConvolution;
     {
-      const auto left = out_.block("if (warp == ", warps_, ')');
+      const auto left = out_.block("if (warp == ", first_feeder(), ')');
       out_.line("prefetch_map(&map0);");
-      if (convolves) locate_first_window();
-      out_.line("wait_for_previous_kernel();");
-      if (convolves) {
-        const Sizes dilation = source_.parameters[2].sizes();
-        feed_taps(true, concat("fetch_pixels(to, barrier, &map0, channel, x, y, image, tap_x * ", dilation[1],
-                               ", tap_y * ", dilation[0], ");"));
-      } else {
-        out_.line("Tiles::feed_matrix<true>(&map0, first_row, batch);");
-      }
+      each_tile([&] { feed_left(); });
     }
     const auto right = out_.block("else");
+    each_tile([&] { feed_right(); });
+  }
+
+  void feed_left() {
+    if (source_.kind == Primitive::PixelConvolution) locate_first_window();
+    out_.line("wait_for_previous_kernel();");
+    if (source_.kind == Primitive::Matmul)
+      return out_.line("Tiles::feed_matrix<true>(ring, &map0, first_row, batch);");
+    const Sizes dilation = source_.parameters[2].sizes();
+    feed_taps(true, concat("fetch_pixels(to, barrier, &map0, channel, x, y, image, tap_x * ", dilation[1],
+                           ", tap_y * ", dilation[0], ");"));
+  }
+
+  void feed_right() {
     std::string map = "&map1";
     for (size_t k = 2; k < plan_.maps.size(); ++k) map = concat("nest == ", k - 1, " ? &map", k, " : ", map);
     out_.line("const TensorMap* map = ", map, ';');
@@ -102,9 +147,9 @@ declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[
               plan_.is_skewed ? out_.index(plan_.epilogues[0].first_column)
                               : concat("tile_column * ", tiling_.columns),
               ';');
-    if (convolves)
+    if (source_.kind == Primitive::PixelConvolution)
       return feed_taps(false, "fetch_box(to, barrier, map, channel, first_column, tap_x, tap_y);");
-    out_.line("Tiles::feed_matrix<false>(map, first_column, ", plan_.is_skewed ? "0" : "batch", ");");
+    out_.line("Tiles::feed_matrix<false>(ring, map, first_column, ", plan_.is_skewed ? "0" : "batch", ");");
   }
 
   void locate_first_window() {
@@ -119,7 +164,7 @@ declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[
   void feed_taps(bool is_left, std::string_view fetch) {
     const std::array<int64_t, 4>& weight = plan_.maps[1].sizes;
     const int64_t runs = ceil_div(weight[0], kTileSide);
-    out_.line("Tiles::feed<", is_left, ">([&](u32 step, u32 to, u32 barrier) {");
+    out_.line("Tiles::feed<", is_left, ">(ring, [&](u32 step, u32 to, u32 barrier) {");
     out_.line("  const int channel = step % ", runs, " * ", kTileSide, ", tap_x = step / ", runs, " % ",
               weight[2], ", tap_y = step / ", runs * weight[2], ';');
     out_.line("  ", fetch);
@@ -150,7 +195,7 @@ declare("Attention", {tiling_.columns, tiling_.stages, plan_.slices, plan_.maps[
 
   void compute() {
     out_.line("float sums[", tiling_.columns / 2, "] = {};");
-if (!is_attention(source_.kind)) return out_.line("Tiles::compute(sums, warp);");
+    if (!is_attention(source_.kind)) return out_.line("Tiles::compute(ring, sums, warp % ", warps_, ");");
     const std::string scale = literal(source_.parameters[0].as<double>(), DType::F32);
     if (source_.kind == Primitive::AttentionGradient)
       return out_.line("Tiles::compute(sums, ", query_numbers(), ", first_row, ", scale, ");");
@@ -165,7 +210,7 @@ if (!is_attention(source_.kind)) return out_.line("Tiles::compute(sums, warp);")
   /// The first strip's loads are in flight during the products, if there are registers for both.
   bool starts_loads_first() const {
     constexpr int kOtherRegisters = 28;
-    int registers = tiling_.columns / 2 + kOtherRegisters;
+    int registers = (tiling_.is_persistent ? 0 : tiling_.columns / 2) + kOtherRegisters;
     for (const EarlyLoad& load : plan_.epilogues[0].early)
       registers += load.turns * 2 * byte_size(kernel_.buffers[load.buffer].dtype);
     return plan_.epilogues.size() == 1 && !is_attention(source_.kind) &&
@@ -196,7 +241,7 @@ if (!is_attention(source_.kind)) return out_.line("Tiles::compute(sums, warp);")
 
   void load_strip(const EpiloguePlan& epilogue, std::string_view strip) {
     if (epilogue.early.empty()) return;
-    const auto guard = out_.block("if (const Index slot = ", strip, "; slot < ", plan_.strips(), ')');
+    const auto guard = out_.block("if (const Index slot = ", strip, "; slot < ", tiling_.strips(), ')');
     each_turn(epilogue, [&] {
       for (const EarlyLoad& load : epilogue.early)
         out_.line("if (active && turn < ", load.turns, ") ahead", load.registers, "[turn % ", load.turns,
@@ -207,17 +252,18 @@ if (!is_attention(source_.kind)) return out_.line("Tiles::compute(sums, warp);")
 
   void emit_epilogue(const EpiloguePlan& epilogue) {
     out_.line("#pragma unroll 1");
-    const auto strip = out_.block("for (Index strip = 0; strip < ", plan_.strips(), "; ++strip)");
+    const auto strip = out_.block("for (Index strip = 0; strip < ", tiling_.strips(), "; ++strip)");
     for (const EarlyLoad& load : epilogue.early) {
       out_.line(packed_type(load), " now", load.registers, '[', load.turns, "];");
       out_.line("memcpy(now", load.registers, ", ahead", load.registers, ", sizeof(now", load.registers,
                 "));");
     }
-    if (plan_.strips() > 1) load_strip(epilogue, "strip + 1");
+    if (tiling_.strips() > 1) load_strip(epilogue, "strip + 1");
     out_.line("const Index slot = strip;");
     each_turn(epilogue, [&] {
       declare_registers(out_, epilogue.nest);
-      out_.line("load<true>(held0[0], place_in_tile<", tiling_.rows, ">(slot, unit, 8 * fold), 0, 8);");
+      out_.line("load<true>(held0[0], tile + place_in_tile<", tiling_.rows,
+                ">(slot, unit, 8 * fold), 0, 8);");
       for (const EarlyLoad& load : epilogue.early)
         out_.line("memcpy(held", load.registers, ", &now", load.registers, "[turn % ", load.turns,
                   "], sizeof(held", load.registers, "));");

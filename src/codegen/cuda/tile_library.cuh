@@ -46,29 +46,52 @@ struct Ring {
   }
 };
 
+/// In a persistent block, each warp that multiplies passes its rows of each tile to one that finishes them.
+struct Handover {
+  int warp;
+  u32 parity = 0;
+
+  static INLINE void start(int warps) {
+    if (threadIdx.x < 2 * warps) start_barrier(shared_start() + kBarrierBytes / 2 + 8 * threadIdx.x, 1);
+    publish_barriers();
+  }
+
+  INLINE u32 full() const { return shared_start() + kBarrierBytes / 2 + 16 * warp; }
+  INLINE void wait_until_full() const { wait_for_phase(full(), parity); }
+  INLINE void wait_until_free() const { wait_for_phase(full() + 8, parity ^ 1); }
+  INLINE void pass_on(bool is_full) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(full() + (is_full ? 0 : 8));
+    parity ^= 1;
+  }
+};
+
 /// A product's tile. Each operand has a warp of its own to fetch it, so that weights need not wait.
 template <bool kIsBfloat, int kRows, int kColumns, int kStages, int kSteps, int kSlices, bool kLeftIsTurned,
-          bool kRightIsTurned>
+          bool kRightIsTurned, bool kIsPersistent>
 struct Product {
   typedef Ring<kStages, (kRows + kColumns) * kLineBytes> Stages;
+  static constexpr bool kComesRound = kIsPersistent || kSteps > kStages;
 
-  static INLINE void start() { Stages::start(2, kRows / 16); }
+  static INLINE void start() {
+    if (kIsPersistent) Handover::start(kRows / 16);
+    Stages::start(2, kRows / 16);
+  }
 
   /// Calls `fetch(step, address, barrier)` for each step.
   template <bool kIsLeft, class Fetch>
-  static INLINE void feed(Fetch fetch) {
-    Stages ring;
+  static INLINE void feed(Stages& ring, Fetch fetch) {
 #pragma unroll 1
     for (u32 step = 0; step < kSteps; ++step, ring.advance()) {
-      if (kSteps > kStages) ring.wait_until_free();
+      if (kComesRound) ring.wait_until_free();
       arrive_expecting(ring.full(), (kIsLeft ? kRows : kColumns) * kLineBytes);
       fetch(step, ring.address() + (kIsLeft ? 0 : kRows * kLineBytes), ring.full());
     }
   }
 
   template <bool kIsLeft>
-  static INLINE void feed_matrix(const TensorMap* map, int first, int batch) {
-    feed<kIsLeft>([&](u32 step, u32 to, u32 barrier) {
+  static INLINE void feed_matrix(Stages& ring, const TensorMap* map, int first, int batch) {
+    feed<kIsLeft>(ring, [&](u32 step, u32 to, u32 barrier) {
       if constexpr (kIsLeft ? kLeftIsTurned : kRightIsTurned) {
 #pragma unroll
         for (int box = 0; box < (kIsLeft ? kRows : kColumns) / 64; ++box)
@@ -79,9 +102,8 @@ struct Product {
     });
   }
 
-  static INLINE void compute(float (&sums)[kColumns / 2], int warp) {
-    Stages ring;
-Stages previous;
+  static INLINE void compute(Stages& ring, float (&sums)[kColumns / 2], int warp) {
+    Stages previous;
     pin(sums);
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step, previous = ring, ring.advance()) {
@@ -94,31 +116,28 @@ Stages previous;
             slice_of<kRightIsTurned>(ring.address() + kRows * kLineBytes, slice), slice > 0 || step > 0);
       end_products();
       wait_for_products<1>();
-      if (kSteps > kStages && step > 0) previous.release();
+      if (kComesRound && step > 0) previous.release();
     }
     wait_for_products<0>();
     pin(sums);
+    if (kIsPersistent) previous.release();
   }
 };
 
-/// A finished tile takes the place of the stages, in strips of 64 columns. The gaps avoid bank conflicts.
+/// A finished tile lies in strips of 64 columns. The gaps avoid bank conflicts.
 template <int kRows>
-INLINE float* place_in_tile(int strip, int row, int column) {
-  return reinterpret_cast<float*>(shared_memory() + kBarrierBytes) + (strip * kRows + row) * 72 + column +
-         column / 32 * 4;
+INLINE int place_in_tile(int strip, int row, int column) {
+  return (strip * kRows + row) * 72 + column + column / 32 * 4;
 }
 
 template <int kRows, int kCount>
-INLINE void spread_tile(const float (&sums)[kCount]) {
-  meet<2 * kRows>();
-  float* first = place_in_tile<kRows>(0, threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, threadIdx.x % 4 * 2);
+INLINE void spread_tile(float* tile, const float (&sums)[kCount], int warp) {
+  float* first = tile + place_in_tile<kRows>(0, warp * 16 + threadIdx.x % 32 / 4, threadIdx.x % 4 * 2);
 #pragma unroll
   for (int k = 0; k < kCount; k += 2) {
     const Words<8> pair = {{bits_as<u32>(sums[k]), bits_as<u32>(sums[k + 1])}};
-    *reinterpret_cast<Words<8>*>(first + (place_in_tile<kRows>(k / 32, k % 4 * 4, k % 32 / 4 * 8) -
-                                          place_in_tile<kRows>(0, 0, 0))) = pair;
+    *reinterpret_cast<Words<8>*>(first + place_in_tile<kRows>(k / 32, k % 4 * 4, k % 32 / 4 * 8)) = pair;
   }
-  __syncwarp();
 }
 
 /// Eight elements as they lie in memory, which takes fewer registers than their lanes do.

@@ -14,7 +14,6 @@ using Role = KernelBuffer::Role;
 constexpr int kLanes = kLineAlignment;
 constexpr int kLineBytes = 2 * kTileSide;
 constexpr int kBarrierBytes = 1024;
-constexpr int kStripRowBytes = 72 * 4;
 
 /// `dims` go from the innermost outward.
 TensorMap map_of(const View& view, const Dims& dims, int lines) {
@@ -86,8 +85,9 @@ class TilePlanner {
         processors_(processors),
         batch_(extent_of(kernel.rows[0]).constant()),
         rows_(extent_of(kernel.rows[1]).constant()) {
-for (const View& operand : source_.operands) {
-      ensure(is_half(kernel.buffers[operand.buffer].dtype) != holds_numbers(operand) && operand.numel().is_constant(),
+    for (const View& operand : source_.operands) {
+      ensure(is_half(kernel.buffers[operand.buffer].dtype) != holds_numbers(operand) &&
+                 operand.numel().is_constant(),
              info(source_.kind).name, " on CUDA takes half-precision operands of fixed sizes");
     }
   }
@@ -103,8 +103,9 @@ for (const View& operand : source_.operands) {
     plan_.row_tiles = ceil_div(rows_, plan_.tiling.rows);
     for (const Nest* nest : kernel_.nests()) plan_epilogue(*nest);
     place_blocks();
+    plan_.result_start = kBarrierBytes + (plan_.tiling.is_persistent ? operand_bytes_ : 0);
     plan_.shared_bytes =
-        kBarrierBytes + std::max(operand_bytes_, plan_.strips() * plan_.tiling.rows * kStripRowBytes);
+        std::max(kBarrierBytes + operand_bytes_, plan_.result_start + plan_.tiling.result_bytes());
     return std::move(plan_);
   }
 
@@ -113,11 +114,16 @@ for (const View& operand : source_.operands) {
   void choose(int64_t depth, int64_t runs) {
     plan_.steps = runs * ceil_div(depth, kTileSide);
     plan_.slices = static_cast<int>(ceil_div(std::min<int64_t>(depth, kTileSide), 16));
-    ProductSizes sizes{batch_, rows_, {}, plan_.steps, !plan_.has_turned_right};
+    ProductSizes sizes{batch_,
+                       rows_,
+                       {},
+                       plan_.steps,
+                       !plan_.has_turned_right,
+                       source_.kind == Primitive::Matmul ? 0 : depth};
     for (const Nest* nest : kernel_.nests()) sizes.columns.push_back(extent_of(nest->rows[2]).constant());
     const Tiling& tiling = plan_.tiling = choose_tiling(sizes, processors_);
-    plan_.threads = 2 * tiling.rows + 2 * kWarp;
-    operand_bytes_ = tiling.stages * (tiling.rows + tiling.columns) * kLineBytes;
+    plan_.threads = tiling.warps() * kWarp;
+    operand_bytes_ = tiling.stages * tiling.stage_bytes();
   }
 
   void plan_product() {
@@ -159,7 +165,7 @@ for (const View& operand : source_.operands) {
     }
   }
 
-/// The log totals and the offsets are float32, and the copy engine does not read them.
+  /// The log totals and the offsets are float32, and the copy engine does not read them.
   bool holds_numbers(const View& operand) const {
     const auto position = &operand - source_.operands.data();
     return source_.kind == Primitive::AttentionGradient && (position == 4 || position == 5);
@@ -186,8 +192,8 @@ for (const View& operand : source_.operands) {
     }
     const int head_bytes = static_cast<int>(round_up(width, kTileSide)) * kLineBytes;
     const int kept_bytes = (is_gradient ? 2 : 1) * head_bytes;
-    const int stage_bytes =
-        2 * head_bytes + (plan_.bias_rows > 0 ? kTileSide * kLineBytes : 0) + (is_gradient ? kNumberBytes : 0);
+    const int stage_bytes = 2 * head_bytes + (plan_.bias_rows > 0 ? kTileSide * kLineBytes : 0) +
+                            (is_gradient ? kNumberBytes : 0);
     tiling.stages = static_cast<int>(std::min<int64_t>(
         {(tile_bytes_for(tiling.resident) - kept_bytes) / stage_bytes, plan_.steps, kMostStages}));
     operand_bytes_ = kept_bytes + tiling.stages * stage_bytes;
@@ -203,7 +209,7 @@ for (const View& operand : source_.operands) {
         Expr::index(kTileColumn, epilogue.column_tiles) * tiling.columns - mod(batch * pitch_, kLanes);
     const Expr row = Expr::index(kTileRow, plan_.row_tiles) * tiling.rows + Expr::index(kUnit, tiling.rows);
     const Expr in_tile =
-        Expr::index(kSlot, plan_.strips()) * kTileSide + Expr::index(kFold, kTileSide / kLanes) * kLanes;
+        Expr::index(kSlot, tiling.strips()) * kTileSide + Expr::index(kFold, kTileSide / kLanes) * kLanes;
     const Expr column = epilogue.first_column + in_tile;
     const Lanes lanes{.along = Lanes::Along::Rows,
                       .count = kLanes,
@@ -224,7 +230,7 @@ for (const View& operand : source_.operands) {
     constexpr int64_t kMostInBand = 32;
     int64_t column_tiles = 0;
     for (const EpiloguePlan& epilogue : plan_.epilogues) column_tiles += epilogue.column_tiles;
-const int64_t inner_batch = plan_.is_skewed || plan_.is_causal ? batch_ : 1;
+    const int64_t inner_batch = plan_.is_skewed || plan_.is_causal ? batch_ : 1;
     const int64_t bands = column_tiles == 1 ? 1 : ceil_div(plan_.row_tiles * inner_batch, kMostInBand);
     const int64_t in_band = ceil_div(plan_.row_tiles, bands);
     const Sizes extents{batch_ / inner_batch, ceil_div(plan_.row_tiles, in_band), column_tiles, in_band,

@@ -45,9 +45,8 @@ struct TilePlan {
   Expr blocks;
   Sizes place;  // of block kRow: its batch, its row of tiles, and its column among those of all nests
   int threads = 0;
+  int result_start = 0;  // of a finished tile in shared memory
   int shared_bytes = 0;
-
-  int strips() const { return (tiling.columns + kTileSide - 1) / kTileSide; }
 };
 
 TilePlan plan_tiles(const Kernel& kernel, int processors);

@@ -48,7 +48,8 @@ Tensor gelu_gate(const Call& call, Tensor x) {
 }
 
 Tensor gelu(const Call& call, Tensor x, bool by_tanh) {
-  return by_tanh ? x * gelu_gate(call, x) : x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));
+  return by_tanh ? x * gelu_gate(call, x)
+                 : x * 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)}));
 }
 
 void define_activations(OpTable& table) {

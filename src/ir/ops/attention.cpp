@@ -47,7 +47,7 @@ struct Positions {
   std::optional<int> bias;
   int dropout;
   int causal;
-int scale;
+  int scale;
   int result = 0;  // of a backward, which has the log totals next
 };
 
@@ -78,9 +78,10 @@ Tensor unexpanded(Call& call, int position, int count) {
 std::optional<Attention> read_for_tiles(Call& call, Positions at) {
   const TensorType& query = call.type(at.query);
   const TensorType& key = call.type(at.query + 1);
-  if (query.rank() != 4 || !query.numel().is_constant() || !key.numel().is_constant() || query.numel() == 0 || key.numel() == 0 ||
-      key.sizes != call.type(at.query + 2).sizes || key.sizes[0] != query.sizes[0] || key.sizes[3] != query.sizes[3] ||
-      !divide_exactly(query.sizes[1], key.sizes[1]) || call.real(at.dropout) != 0)
+  if (query.rank() != 4 || !query.numel().is_constant() || !key.numel().is_constant() || query.numel() == 0 ||
+      key.numel() == 0 || key.sizes != call.type(at.query + 2).sizes || key.sizes[0] != query.sizes[0] ||
+      key.sizes[3] != query.sizes[3] || !divide_exactly(query.sizes[1], key.sizes[1]) ||
+      call.real(at.dropout) != 0)
     return std::nullopt;
   Attention attention = read_attention(call, at);
   if (attention.bias) {
@@ -101,7 +102,8 @@ std::optional<Tensors> gradients_in_tiles(Call& call, Positions at) {
   sizes.back() = 1;
   Sizes index = indices_over(sizes);
   index.resize(log_totals.rank());
-  return tiles::attention_gradients(call, *attention, call.tensor(0), call.tensor(at.result), reindex(log_totals, sizes, index));
+  return tiles::attention_gradients(call, *attention, call.tensor(0), call.tensor(at.result),
+                                    reindex(log_totals, sizes, index));
 }
 
 /// The op's first two results, as far as they are needed.
@@ -157,7 +159,8 @@ void keep_own_cudnn_plan(Call& call, Positions at, Attributes& args) {
 Results gradient_on_cuda(Call& call, Positions at) {
   if (const std::optional<Tensors> own = gradients_in_tiles(call, at)) return with_empty_rest(call, *own);
   Node stateless{.args = call.args_in_eager_layout()};
-  if (call.node().op.find("cudnn") != std::string::npos && call.type(0).rank() == 4) keep_own_cudnn_plan(call, at, stateless.args);
+  if (call.node().op.find("cudnn") != std::string::npos && call.type(0).rank() == 4)
+    keep_own_cudnn_plan(call, at, stateless.args);
   if (call.node().ordered) return call.by_library_with(std::move(stateless.args));
   // Without dropout the random state is not read, so it need not be saved, nor keep the call out of a CUDA
   // graph.
@@ -180,7 +183,7 @@ bool has_few_scores(const Attention& attention) {
 
 Results flash_gradient_on_cpu(Call& call) {
   const DType dtype = call.type(0).dtype;
-const Positions at{.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9, .result = 4};
+  const Positions at{.query = 1, .bias = 8, .dropout = 6, .causal = 7, .scale = 9, .result = 4};
   if (const std::optional<Tensors> own = gradients_in_tiles(call, at)) return *own;
   const Attention attention = read_attention(call, at);
   if (!has_own_matrix_kernels(call, dtype) || !has_few_scores(attention) || call.real(6) != 0)
@@ -226,11 +229,11 @@ Results flash_attention_on_cpu(Call& call) {
   }
   auto [result, log_total] = in_steps(call, attention);
   if (!few && !trains) {
-    result = call.emit(
-        Primitive::Attention,
-        {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
-         attention.bias_argument(), attention.scale, attention.causal},
-        DType::F32, attention.result_sizes());
+    result =
+        call.emit(Primitive::Attention,
+                  {widen(attention.query).value, widen(attention.key).value, widen(attention.value).value,
+                   attention.bias_argument(), attention.scale, attention.causal},
+                  DType::F32, attention.result_sizes());
   }
   return {cast(result, dtype), log_total};
 }
@@ -240,15 +243,18 @@ Results flash_attention_on_cpu(Call& call) {
 void define_attention(OpTable& table) {
   table.define({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention_on_cpu, flash_strides);
   table.define_library({"_scaled_dot_product_flash_attention_for_cpu_backward"}, flash_gradient_on_cpu);
-const auto on_cuda = [&](std::string_view kernel, Positions at, Positions back) {
+  const auto on_cuda = [&](std::string_view kernel, Positions at, Positions back) {
     table.define_library({concat("_scaled_dot_product_", kernel, "_attention")},
                          [at](Call& call) { return attention_on_cuda(call, at); });
     table.define_library({concat("_scaled_dot_product_", kernel, "_attention_backward")},
                          [back](Call& call) { return gradient_on_cuda(call, back); });
   };
-  on_cuda("flash", {.dropout = 3, .causal = 4, .scale = 6}, {.query = 1, .dropout = 10, .causal = 11, .scale = 14, .result = 4});
-  on_cuda("efficient", {.bias = 3, .dropout = 5, .causal = 6, .scale = 7}, {.query = 1, .bias = 4, .dropout = 9, .causal = 11, .scale = 12, .result = 5});
-  on_cuda("cudnn", {.bias = 3, .dropout = 5, .causal = 6, .scale = 8}, {.query = 1, .bias = 8, .dropout = 13, .causal = 14, .scale = 15, .result = 4});
+  on_cuda("flash", {.dropout = 3, .causal = 4, .scale = 6},
+          {.query = 1, .dropout = 10, .causal = 11, .scale = 14, .result = 4});
+  on_cuda("efficient", {.bias = 3, .dropout = 5, .causal = 6, .scale = 7},
+          {.query = 1, .bias = 4, .dropout = 9, .causal = 11, .scale = 12, .result = 5});
+  on_cuda("cudnn", {.bias = 3, .dropout = 5, .causal = 6, .scale = 8},
+          {.query = 1, .bias = 8, .dropout = 13, .causal = 14, .scale = 15, .result = 4});
 }
 
 }  // namespace firesteel

@@ -12,7 +12,7 @@ Tensor gelu_slope(Call& call, Tensor x) {
   if (call.text(2) == "none")
     return 0.5 * (1 + map(ScalarOp::Erf, {x * (std::numbers::sqrt2 / 2)})) +
            x * exp(x * x * -0.5) * (kScale / 2);
-const Tensor gate = gelu_gate(call, x);
+  const Tensor gate = gelu_gate(call, x);
   return fma(x * gate * (1 - gate), fma(x * x, 6 * 0.044715 * kScale, 2 * kScale), gate);
 }
 

@@ -26,7 +26,8 @@ bool can_tile(const Call& call, const Tensors& operands) {
            std::ranges::all_of(x.sizes(), &Expr::is_constant) && x.numel().range().within(1, INT32_MAX);
   };
   const auto runs_tiles = call.capabilities().runs_tiles;
-  return call.generates_cuda() && runs_tiles != nullptr && std::ranges::all_of(operands, suits) && runs_tiles(call.device());
+  return call.generates_cuda() && runs_tiles != nullptr && std::ranges::all_of(operands, suits) &&
+         runs_tiles(call.device());
 }
 
 bool is_aligned(const Expr& size) { return size.constant() % kLineAlignment == 0; }
@@ -47,11 +48,13 @@ bool beats_library(const Call& call, const ProductSizes& sizes, int64_t depth, d
                    bool saves_a_pass) {
   const auto results = static_cast<double>(sizes.batch * sizes.rows * sizes.columns[0]);
   const double memory = (operand_bytes + 2 * results) / 3e6;
-  const double library = 3.9 + std::max(results * static_cast<double>(depth) / 4e8, memory);
-  const double pass =
-      saves_a_pass || feeds_pointwise(call, call.node().result()) ? 1.5 + results / 1.5e6 : 0;
+  const double work = results * static_cast<double>(depth) / 4e8;
+  // cuDNN takes longer than cuBLAS to reach its full rate.
+  const double library =
+      4.6 + std::max(work + (sizes.channels == 0 ? 0 : std::min(work, 7 + work / 10)), memory);
+  const double pass = saves_a_pass || feeds_pointwise(call, call.node().result()) ? 1.5 + results / 1.5e6 : 0;
   return std::max(choose_tiling(sizes, kProcessors).microseconds, memory) <=
-         library * knob("FS_LIB", 1) + pass * knob("FS_PASS", 1);
+         library * knob("FS_LIB", 1) + pass;
 }
 
 double bytes_of(Tensor x) { return 2 * static_cast<double>(x.numel().constant()); }
@@ -59,15 +62,18 @@ double bytes_of(Tensor x) { return 2 * static_cast<double>(x.numel().constant())
 /// `x[N, H, W, C]` with the taps of each window along W as its channels, and `weight` likewise. A few
 /// channels alone would fill little of a step.
 void fold_width(Tensor& x, Tensor& weight, Window& window) {
-const Expr taps = ceildiv(window.length, kLineAlignment) * kLineAlignment;
-  const Expr channels = knob("FS_STEM", 0) > 0 ? Expr(static_cast<int64_t>(knob("FS_STEM", 0))) : x.size(3);
+  const Expr taps = ceildiv(window.length, kLineAlignment) * kLineAlignment;
+  const Expr channels = ceildiv(x.size(3), 4) * 4;  // so that each pixel starts at a sector pair
   const Piece zero{x.builder->constant(0.0, x.dtype()), {}, {}};
   const auto fold = [&](Tensor y, const Expr& count, const Window& each) {
     const Sizes sizes{y.size(0), y.size(1), count, channels, taps};
     const Sizes at = indices_over(sizes);
     const Expr column = each.begin(at[2], y.size(2)) + at[4] * each.dilation;
-    const Piece inside{y, {at[0], at[1], column, at[3]}, {column, y.size(2) - 1 - column, each.length - 1 - at[4], y.size(3) - 1 - at[3]}};
-    return reshape(restride(piecewise(sizes, {inside, zero}), contiguous_strides(sizes)), {sizes[0], sizes[1], count, channels * taps});
+    const Piece inside{y,
+                       {at[0], at[1], column, at[3]},
+                       {column, y.size(2) - 1 - column, each.length - 1 - at[4], y.size(3) - 1 - at[3]}};
+    return reshape(restride(piecewise(sizes, {inside, zero}), contiguous_strides(sizes)),
+                   {sizes[0], sizes[1], count, channels * taps});
   };
   x = fold(x, window.count, window);
   weight = fold(weight, 1, {.count = 1, .length = window.length});
@@ -82,26 +88,27 @@ bool can_walk(const Window& window) {
          reach.range().within(0, 127);
 }
 
-bool can_tile(const Call& call, const Attention& attention, int64_t most_features) {
+bool suits_tiles(const Call& call, const Attention& attention, int64_t most_features) {
   Tensors operands{attention.query, attention.key, attention.value};
   if (attention.bias) operands.push_back(*attention.bias);
-  const Expr& width = attention.query.size(3);
-  return can_tile(call, operands) && is_aligned(width) && width.constant() <= most_features &&
-         attention.value.size(3) == width && (!attention.causal || attention.query.size(2) == attention.key.size(2));
-}
-
-/// That one multiprocessor takes, of 64 queries, keys and features each.
-int64_t steps_of(const Attention& attention) {
   const Sizes scores = attention.score_sizes();
+  const Expr& width = attention.query.size(3);
+  if (!can_tile(call, operands) || !is_aligned(width) || width.constant() > most_features ||
+      attention.value.size(3) != width || (attention.causal && scores[2] != scores[3]))
+    return false;
+  // Libraries take larger blocks, which win once there are many, unless a bias slows them down.
   const int64_t blocks = (scores[0] * scores[1] * ceildiv(scores[2], kTileSide)).constant();
-  return ceil_div(blocks, kProcessors) * (ceildiv(scores[3], kTileSide) * ceildiv(attention.query.size(3), kTileSide)).constant();
+  const int64_t steps =
+      ceil_div(blocks, kProcessors) * (ceildiv(scores[3], kTileSide) * ceildiv(width, kTileSide)).constant();
+  return attention.bias || steps <= (attention.causal ? 512 : 48);
 }
 
 }  // namespace
 
 std::optional<Tensor> product(Call& call, Tensor a, Tensor b, const TensorType& left,
                               const TensorType& right) {
-  if (!can_tile(call, {a, b}) || left.rank() < 2 || right.rank() < 2 || knob("FS_MM", 1) == 0) return std::nullopt;
+  if (!can_tile(call, {a, b}) || left.rank() < 2 || right.rank() < 2 || knob("FS_MM", 1) == 0)
+    return std::nullopt;
   const auto repeats = [](const TensorType& type) { return std::ranges::count(type.strides, Expr(0)) != 0; };
   const bool has_left_along_sum = left.strides.back() == 1;
   const bool has_right_along_sum = right.strides.back() != 1;
@@ -117,8 +124,7 @@ std::optional<Tensor> product(Call& call, Tensor a, Tensor b, const TensorType& 
                            {b.size(2).constant()},
                            ceil_div(depth, kTileSide),
                            has_right_along_sum};
-  if (!beats_library(call, sizes, depth, bytes_of(a) + bytes_of(b), skews > 1))
-    return std::nullopt;
+  if (!beats_library(call, sizes, depth, bytes_of(a) + bytes_of(b), skews > 1)) return std::nullopt;
   return call.emit(Primitive::Matmul, {a.value, b.value}, DType::F32, {a.size(0), a.size(1), b.size(2)});
 }
 
@@ -138,20 +144,26 @@ std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vect
   weight = channels_last(weight);
   if (windows.size() == 1) windows.insert(windows.begin(), {.count = 1, .length = 1});
   const bool has_odd_channels = !is_aligned(x.size(3));
-  if (has_odd_channels && x.size(3).constant() * round_up(windows[1].length.constant(), kLineAlignment) > kTileSide) return std::nullopt;
+  if (has_odd_channels &&
+      round_up(x.size(3).constant(), 4) * round_up(windows[1].length.constant(), kLineAlignment) > kTileSide)
+    return std::nullopt;
   if (has_odd_channels) fold_width(x, weight, windows[1]);
 
   const int64_t taps = (weight.size(1) * weight.size(2)).constant();
   const int64_t channels = x.size(3).constant();
-  const ProductSizes sizes{
-      1, rows.constant(), {weight.size(0).constant()}, taps * ceil_div(channels, kTileSide)};
+  const bool is_product = taps == 1 && std::ranges::all_of(windows, [](const Window& each) {
+                            return each.stride == 1 && each.padding == 0;
+                          });
+  const ProductSizes sizes{.rows = rows.constant(),
+                           .columns = {weight.size(0).constant()},
+                           .steps = taps * ceil_div(channels, kTileSide),
+                           .channels = is_product ? 0 : channels};
   // cuDNN's kernels take whole steps too, and leave the bias to a pass of its own.
   if (sizes.rows > INT32_MAX ||
-      (!has_odd_channels && !beats_library(call, sizes, taps * round_up(channels, kTileSide / 2) * 5 / 4,
+      (!has_odd_channels && !beats_library(call, sizes, taps * round_up(channels, kTileSide / 2),
                                            bytes_of(x) + bytes_of(weight), call.has(2))))
     return std::nullopt;
-  if (taps == 1 && std::ranges::all_of(
-                       windows, [](const Window& each) { return each.stride == 1 && each.padding == 0; })) {
+  if (is_product) {
     const Tensor right = transpose(reshape(weight, {1, weight.size(0), channels}), 1, 2);
     return reshape(call.emit(Primitive::Matmul, {reshape(x, {1, rows, channels}).value, right.value},
                              DType::F32, {1, rows, weight.size(0)}),
@@ -166,33 +178,26 @@ std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vect
 }
 
 std::optional<Tensors> attention(Call& call, const Attention& attention, bool with_log_totals) {
-if (!can_tile(call, attention, 2 * kTileSide) || knob("FS_ATT", 1) == 0) return std::nullopt;
-  // Libraries take larger blocks, which win once there are many, unless a bias slows them down.
-  constexpr int64_t kMostSteps = 96;
-  if (!attention.bias && steps_of(attention) > kMostSteps * knob("FS_ATT", 1)) return std::nullopt;
-
+  if (!suits_tiles(call, attention, 2 * kTileSide)) return std::nullopt;
   const Sizes scores = attention.score_sizes();
   std::vector<TensorType> types{call.type_for(DType::F32, attention.result_sizes())};
   if (with_log_totals) types.push_back(call.type_for(DType::F32, {scores[0], scores[1], scores[2]}));
-  return call.emit_all(
-      Primitive::Attention,
-      {attention.query.value, attention.key.value, attention.value.value,
-       attention.bias_argument(), attention.scale, attention.causal},
-      std::move(types));
+  return call.emit_all(Primitive::Attention,
+                       {attention.query.value, attention.key.value, attention.value.value,
+                        attention.bias_argument(), attention.scale, attention.causal},
+                       std::move(types));
 }
 
-std::optional<Tensors> attention_gradients(Call& call, const Attention& attention, Tensor gradient, Tensor result, Tensor log_totals) {
-  // Libraries compute the weights once, which wins in the long run.
-  constexpr int64_t kMostSteps = 96;
-  if (!can_tile(call, attention, kTileSide) || gradient.dtype() != attention.query.dtype() ||
-      (!attention.bias && steps_of(attention) > kMostSteps * knob("FS_GRAD", 1)) || knob("FS_GRAD", 1) == 0)
+std::optional<Tensors> attention_gradients(Call& call, const Attention& attention, Tensor gradient,
+                                           Tensor result, Tensor log_totals) {
+  if (!suits_tiles(call, attention, kTileSide) || gradient.dtype() != attention.query.dtype())
     return std::nullopt;
-  const Tensor offsets = sum(widen(gradient) * widen(result), {3});
+  const Tensor offsets = stored(sum(widen(gradient) * widen(result), {3}), DType::F32);
   const auto of_side = [&](bool of_keys, const Sizes& sizes) {
     return stored(call.emit(Primitive::AttentionGradient,
-                            {attention.query.value, attention.key.value, attention.value.value, gradient.value,
-                             log_totals.value, offsets.value, attention.bias_argument(), attention.scale,
-                             attention.causal, of_keys},
+                            {attention.query.value, attention.key.value, attention.value.value,
+                             gradient.value, log_totals.value, offsets.value, attention.bias_argument(),
+                             attention.scale, attention.causal, of_keys},
                             DType::F32, sizes),
                   gradient.dtype(), Dims{0, 2, 1, 3});
   };

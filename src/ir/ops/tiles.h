@@ -19,7 +19,8 @@ std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vect
 std::optional<Tensors> attention(Call& call, const Attention& attention, bool with_log_totals);
 
 /// The gradients of the query, the key and the value, in their dtype.
-std::optional<Tensors> attention_gradients(Call& call, const Attention& attention, Tensor gradient, Tensor result, Tensor log_totals);
+std::optional<Tensors> attention_gradients(Call& call, const Attention& attention, Tensor gradient,
+                                           Tensor result, Tensor log_totals);
 
 /// A result as its kernel stores it, so that no reader makes it store float32 instead.
 Tensor stored(Tensor result, DType dtype, std::optional<Dims> order = std::nullopt);
