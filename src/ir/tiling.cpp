@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <limits>
 #include <optional>
 
@@ -10,11 +9,6 @@
 
 namespace firesteel {
 namespace {
-
-double knob(const char* name, double otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atof(text) : otherwise;
-}
 
 constexpr int kMostResident = 3;
 constexpr int kMostStages = 8;
@@ -38,10 +32,11 @@ double time_of(const Tiling& tiling, const ProductSizes& sizes, int64_t turns) {
   const double wait = 0.06 + 0.65 / std::max(tiling.stages - 1, 1);
   const double products = steps * std::max(tiles * step_time(tiling, sizes.channels), rounds * wait);
   const double epilogue = 1.6e-4 * tiling.rows * tiling.columns;
-  if (tiling.is_persistent)
-    return knob("FS_PER", 1) *
-           (1.5 + std::max(products + 0.2 * tiles * epilogue, products / tiles + (tiles - 1) * epilogue) +
-            epilogue);
+  if (tiling.is_persistent) {
+    // The few warps that finish tiles wait for memory once in each strip.
+    const double finishing = products / tiles + (tiles - 1) * 1.3 * tiling.strips();
+    return 1.5 + std::max(products + 0.35 * tiles * epilogue, finishing) + epilogue;
+  }
   // Blocks on one multiprocessor mostly keep in step, so little of an epilogue is hidden.
   return 0.8 + 0.45 * rounds + products +
          epilogue * (tiling.resident == 1 ? tiles : std::max(1.0, 0.7 * tiles));
@@ -76,7 +71,7 @@ Tiling choose_tiling(const ProductSizes& sizes, int processors) {
     for (const int64_t each : sizes.columns)
       tiles += sizes.batch * ceil_div(sizes.rows, rows) * ceil_div(each, columns);
     const int64_t turns = ceil_div(tiles, processors);
-    // Without a count, a persistent block has its multiprocessor to itself.
+    // Zero stands for one persistent block.
     for (int resident = 0; resident <= std::min<int64_t>(kMostResident, turns); ++resident) {
       std::optional<Tiling> tiling = with_stages({.rows = rows,
                                                   .columns = columns,
@@ -85,7 +80,6 @@ Tiling choose_tiling(const ProductSizes& sizes, int processors) {
                                                  sizes.steps);
       if (!tiling) continue;
       tiling->microseconds = time_of(*tiling, sizes, turns);
-      if (knob("FS_TILE", 0) == rows * 10000 + columns * 10 + resident) return *tiling;
       if (tiling->microseconds < best.microseconds) best = *tiling;
     }
   }

@@ -137,7 +137,7 @@ class Fuser {
         ensure(attach_epilogue(task, task.definitions[0], task.tile, plan_.buffers), describe(task.origin),
                ": its result cannot be stored");
       } else if (!task.call && can_share_rows(task.definitions[0])) {
-        if (!become_epilogue(task) && (join_epilogue(task) || join_rows(task))) continue;
+        if (!become_epilogue(task) && (join_epilogue(task) || join_rows(task) || pull_rows(task))) continue;
       }
       if (task.call && !task.call->binds.empty()) last_binder_ = static_cast<int>(plan_.tasks.size());
       plan_.tasks.push_back(std::move(task));
@@ -177,6 +177,30 @@ class Fuser {
     return std::ranges::none_of(task.writes(), [&](int buffer) { return is_read_[buffer]; });
   }
 
+  int move_to_end(int position) {
+    Task moved = std::exchange(plan_.tasks[position], {});
+    plan_.tasks.push_back(std::move(moved));
+    return static_cast<int>(plan_.tasks.size()) - 1;
+  }
+
+  /// On CUDA, the task that makes a large input waits for the small ones, as a norm does for its modulation.
+  bool pull_rows(Task& task) {
+    constexpr int64_t kManyRows = 64;
+    Definition& joiner = task.definitions[0];
+    if (plan_.buffers[joiner.stage.buffer].target != Target::Cuda) return false;
+    for (const int buffer : joiner.reads()) {
+      const int position = writer_[buffer];
+      if (position <= last_binder_ || plan_.buffers[buffer].type.numel() != product(joiner.extents)) continue;
+      Task& producer = plan_.tasks[position];
+      if (producer.rows.hint() < kManyRows || !can_move(producer) ||
+          !try_join(producer, joiner, Target::Cuda))
+        continue;
+      note_uses(move_to_end(position));
+      return true;
+    }
+    return false;
+  }
+
   /// Adds a stage to an epilogue on CUDA. That stays where it is if it is the last thing that the stage
   /// needs.
   bool join_epilogue(Task& task) {
@@ -187,19 +211,14 @@ class Fuser {
     std::vector<int> writers;
     for (const int buffer : consumer.reads()) writers.push_back(writer_[buffer]);
     std::ranges::sort(writers, std::greater());
-    for (int position : writers) {
+    for (const int position : writers) {
       if (position <= last_binder_) break;
       Task& producer = plan_.tasks[position];
       const bool moves = position != writers[0];
       if (!producer.contraction || (moves && !can_move(producer)) ||
           !extend_epilogue(producer, consumer, plan_.buffers))
         continue;
-      if (moves) {
-        Task moved = std::exchange(producer, {});
-        position = static_cast<int>(plan_.tasks.size());
-        plan_.tasks.push_back(std::move(moved));
-      }
-      note_uses(position);
+      note_uses(moves ? move_to_end(position) : position);
       return true;
     }
     return false;

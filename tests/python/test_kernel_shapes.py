@@ -18,6 +18,16 @@ def test_rows_of_any_length(check, dtype, shape):
     check(fn, x, residual, torch.randn(shape[1], dtype=dtype))
 
 
+def test_a_norm_waits_for_its_modulation(check, generates_cuda):
+    def fn(x, residual, time, weight):
+        total = x + residual
+        scale = F.linear(time, weight)[:, None]
+        return total, F.layer_norm(total, (96,)) * scale
+
+    checked = check(fn, *torch.randn(2, 2, 200, 96), torch.randn(2, 80), torch.randn(96, 80))
+    assert not generates_cuda or len(checked.steps()) == 2
+
+
 @pytest.mark.parametrize("shape", [(5000, 96), (2051, 77), (70, 9001), (300_007, 1), (1 << 18, 2)])
 def test_column_and_split_reductions(check, shape):
     check(lambda x: (x.mean(0), x.amax(0), x.argmin(0), (x > 0).sum(), x.softmax(0)), torch.randn(shape))

@@ -56,6 +56,20 @@ def test_rows_of_an_odd_length_are_stored_in_place(check, columns):
     assert kinds(check(F.linear, draw(136, 72), draw(columns, 72, scale=0.1), draw(columns))) == ["matmul"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(4100, 776, 3080), (1032, 768, 9001), (50000, 64, 264), (2050, 1544, 776)]
+)
+def test_more_tiles_than_a_gpu_runs_at_once(check, device, rows, depth, columns):
+    if device == "cpu":
+        pytest.skip("the emulator has two multiprocessors, and so gets there with the sizes above")
+
+    def fn(x, weight, gate):
+        return F.linear(x, weight).relu() * gate
+
+    args = draw(rows, depth), draw(columns, depth, scale=depth**-0.5), draw(rows, columns)
+    assert kinds(check(fn, *args)) == ["matmul"]
+
+
 def test_batches(check):
     def fn(c, a, b):
         return torch.baddbmm(c, a, b.mT, beta=0.5, alpha=0.1)

@@ -1,7 +1,6 @@
 #include "ir/ops/tiles.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "ir/ops/op_table.h"
 #include "ir/ops/statistics.h"
@@ -10,11 +9,6 @@
 
 namespace firesteel::tiles {
 namespace {
-
-double knob(const char* name, double otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atof(text) : otherwise;
-}
 
 /// Of the GPU on which the times below were measured. A smaller one slows both ways alike.
 constexpr int kProcessors = 132;
@@ -53,8 +47,11 @@ bool beats_library(const Call& call, const ProductSizes& sizes, int64_t depth, d
   const double library =
       4.6 + std::max(work + (sizes.channels == 0 ? 0 : std::min(work, 7 + work / 10)), memory);
   const double pass = saves_a_pass || feeds_pointwise(call, call.node().result()) ? 1.5 + results / 1.5e6 : 0;
-  return std::max(choose_tiling(sizes, kProcessors).microseconds, memory) <=
-         library * knob("FS_LIB", 1) + pass;
+  // Libraries split a long sum, and so use all of the memory's speed however few the tiles are.
+  const auto tiles = static_cast<double>(sizes.batch * ceil_div(sizes.rows, kTileSide) *
+                                         ceil_div(sizes.columns[0], kTileSide));
+  const double idle = sizes.rows < kTileSide ? 4 : std::clamp(kProcessors / tiles, 1.0, 4.0);
+  return std::max(choose_tiling(sizes, kProcessors).microseconds, memory * idle) <= library + pass;
 }
 
 double bytes_of(Tensor x) { return 2 * static_cast<double>(x.numel().constant()); }
@@ -63,7 +60,7 @@ double bytes_of(Tensor x) { return 2 * static_cast<double>(x.numel().constant())
 /// channels alone would fill little of a step.
 void fold_width(Tensor& x, Tensor& weight, Window& window) {
   const Expr taps = ceildiv(window.length, kLineAlignment) * kLineAlignment;
-  const Expr channels = ceildiv(x.size(3), 4) * 4;  // so that each pixel starts at a sector pair
+  const Expr channels = ceildiv(x.size(3), 4) * 4;  // so that pixels start at multiples of 64 bytes
   const Piece zero{x.builder->constant(0.0, x.dtype()), {}, {}};
   const auto fold = [&](Tensor y, const Expr& count, const Window& each) {
     const Sizes sizes{y.size(0), y.size(1), count, channels, taps};
@@ -107,8 +104,7 @@ bool suits_tiles(const Call& call, const Attention& attention, int64_t most_feat
 
 std::optional<Tensor> product(Call& call, Tensor a, Tensor b, const TensorType& left,
                               const TensorType& right) {
-  if (!can_tile(call, {a, b}) || left.rank() < 2 || right.rank() < 2 || knob("FS_MM", 1) == 0)
-    return std::nullopt;
+  if (!can_tile(call, {a, b}) || left.rank() < 2 || right.rank() < 2) return std::nullopt;
   const auto repeats = [](const TensorType& type) { return std::ranges::count(type.strides, Expr(0)) != 0; };
   const bool has_left_along_sum = left.strides.back() == 1;
   const bool has_right_along_sum = right.strides.back() != 1;
@@ -130,7 +126,7 @@ std::optional<Tensor> product(Call& call, Tensor a, Tensor b, const TensorType& 
 
 std::optional<Tensor> convolution(Call& call, Tensor x, Tensor weight, std::vector<Window> windows) {
   if (!can_tile(call, {x, weight}) || windows.size() > 2 || !is_aligned(weight.size(0)) ||
-      !std::ranges::all_of(windows, can_walk) || knob("FS_CONV", 1) == 0)
+      !std::ranges::all_of(windows, can_walk))
     return std::nullopt;
   Sizes result_sizes{x.size(0)};
   for (const Window& window : windows) result_sizes.push_back(window.count);
