@@ -256,7 +256,9 @@ int64_t timestep_flip(Graph& graph, PassContext& context) {
 }
 
 int64_t fuse_gelu(Graph& graph, PassContext& context) {
-  const int64_t gradients = replace_each(graph, context, kAdd, &as_gelu_gradient);
+  const int64_t gradients = replace_each(graph, context, kAdd, [](const Node& node, Builder& builder) {
+    return as_gelu_gradient(node, builder);
+  });
   const Reader read(graph);
   return gradients + replace_each(graph, context, kMul, [&](const Node& node, Builder& builder) {
            return as_gelu(read, node, builder);

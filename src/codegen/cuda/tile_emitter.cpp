@@ -1,4 +1,4 @@
-// The code of a tile kernel: the calls of tile_library.cuh, and the epilogues around the stages' own code.
+// The code of a tile kernel: the calls of the device libraries, and the epilogues around the stages' code.
 #include <algorithm>
 
 #include "codegen/cuda/emitter.h"

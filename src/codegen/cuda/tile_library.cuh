@@ -1,5 +1,5 @@
 // What tile kernels call. The last warps of a block have the copy engine fill a ring of stages in shared
-// memory. The others multiply, 16 rows to a warp, and then run the epilogue on their own rows.
+// memory. The others multiply, 16 rows to a warp, and then run the epilogue on those rows or hand them over.
 //
 // An operand arrives in boxes of 64 elements by some lines, with the vectors of each line shuffled so that
 // the tensor cores meet no bank conflict. tile_plan.cpp reckons with the same sizes.
