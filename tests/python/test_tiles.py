@@ -57,7 +57,7 @@ def test_rows_of_an_odd_length_are_stored_in_place(check, columns):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(4100, 776, 3080), (1032, 768, 9001), (50000, 64, 264), (2050, 1544, 776)]
+    ("rows", "depth", "columns"), [(4090, 760, 3064), (2040, 248, 9001), (50000, 64, 264), (2050, 1544, 776)]
 )
 def test_more_tiles_than_a_gpu_runs_at_once(check, device, rows, depth, columns):
     if device == "cpu":

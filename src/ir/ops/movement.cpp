@@ -257,7 +257,7 @@ void define_movement(OpTable& table) {
                                                    : strides::suggested(call, sizes);
   });
   table.define({"repeat"}, repeat);
-  table.define({"channel_shuffle"}, shuffle_channels, strides::suggested);
+  table.define({"channel_shuffle"}, shuffle_channels, suggested_on_cpu);
   table.define({"pixel_shuffle"}, [](Call& call) { return shuffle_pixels(call, true); }, strides::suggested);
   table.define({"pixel_unshuffle"}, [](Call& call) { return shuffle_pixels(call, false); }, suggested_on_cpu);
 }

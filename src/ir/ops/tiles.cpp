@@ -43,6 +43,9 @@ bool beats_library(const Call& call, const ProductSizes& sizes, int64_t depth, d
   const auto results = static_cast<double>(sizes.batch * sizes.rows * sizes.columns[0]);
   const double memory = (operand_bytes + 2 * results) / 3e6;
   const double work = results * static_cast<double>(depth) / 4e8;
+  // Where the time goes into reading large weights once, there is too little to gain for a compilation.
+  const double weights = 2 * static_cast<double>(sizes.columns[0] * depth) / 3e6;
+  if (weights > std::max(work, 5.0)) return false;
   // cuDNN takes longer than cuBLAS to reach its full rate.
   const double library =
       4.6 + std::max(work + (sizes.channels == 0 ? 0 : std::min(work, 7 + work / 10)), memory);
